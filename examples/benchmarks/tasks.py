@@ -82,7 +82,7 @@ def tagging_task(sources: Sources) -> Task:
         Classifier(BiLSTMTagger(len(words) + 2, len(tags))),
         *(loader(split) for split in (train, validation, test)),
         ood={name: loader(rows, tagged=False) for name, rows in ood.items()},
-        layers={"net.embedding": "token", "net.fc:input": "token"},
+        layers={"net.fc:input": "token"},
     )
 
 
