@@ -1,0 +1,85 @@
+"""Reading batches of any shape: tensors, sequences, mappings, dataclasses and packed sequences."""
+
+import copy
+import dataclasses
+from collections.abc import Iterator, Mapping, MutableMapping, Sequence
+from typing import Any
+
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
+
+Path = list[int | str]
+
+
+def is_sequence(value: Any) -> bool:
+    return isinstance(value, Sequence) and not isinstance(value, str | bytes | PackedSequence)
+
+
+def parts(value: Any) -> list[tuple[Any, Any]]:
+    """Return the keys and items of a container, and nothing for anything else."""
+    if isinstance(value, Mapping):
+        return list(value.items())
+    if dataclasses.is_dataclass(value):
+        return [(field.name, getattr(value, field.name)) for field in dataclasses.fields(value)]
+    return list(enumerate(value)) if is_sequence(value) else []
+
+
+def leaves(value: Any) -> Iterator[tuple[Path, Tensor | PackedSequence]]:
+    if isinstance(value, Tensor | PackedSequence):
+        yield [], value
+    for key, item in parts(value):
+        for path, leaf in leaves(item):
+            yield [key, *path], leaf
+
+
+def find(value: Any, path: Path) -> Any:
+    """Return what lies at the path, or None."""
+    for key in path:
+        value = dict(parts(value)).get(key)
+    return value
+
+
+def describe_path(path: Path) -> str:
+    return "batch" + "".join(f"[{key!r}]" for key in path)
+
+
+def main_tensor(value: Any) -> Tensor | PackedSequence | None:
+    """Return the activation in what a module takes or gives: its first tensor, or `last_hidden_state`."""
+    if isinstance(value, Tensor):
+        return value
+    if isinstance(value, Mapping) and "last_hidden_state" in value:
+        return value["last_hidden_state"]
+    return next((leaf for _, leaf in leaves(value) if isinstance(leaf, PackedSequence) or leaf.ndim), None)
+
+
+def sizes(batch: Any, time_major: bool = False) -> list[int]:
+    """Return each length in the batch that may be its number of samples, the likeliest first."""
+    found = [
+        int(leaf.batch_sizes[0]) if isinstance(leaf, PackedSequence) else leaf.shape[int(time_major and leaf.ndim > 1)]
+        for _, leaf in leaves(batch)
+        if isinstance(leaf, PackedSequence) or leaf.ndim
+    ]
+    if is_sequence(batch) and batch and isinstance(batch[0], str):
+        found.append(len(batch))
+    return found + [len(item) for _, item in parts(batch) if is_sequence(item)]
+
+
+def cloned(value: Any) -> Any:
+    """Copy a batch, so that a step which edits it in place can run again."""
+    if isinstance(value, Tensor):
+        return value.detach().clone()
+    if isinstance(value, PackedSequence):
+        return value._replace(data=value.data.detach().clone())
+    if isinstance(value, MutableMapping):
+        result = copy.copy(value)
+        result.update({key: cloned(item) for key, item in value.items()})
+        return result
+    if dataclasses.is_dataclass(value):
+        result = copy.copy(value)  # type: ignore[arg-type]
+        for name, item in parts(value):
+            object.__setattr__(result, name, cloned(item))
+        return result
+    if isinstance(value, list | tuple):
+        items = [cloned(item) for item in value]
+        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+    return value

@@ -1,0 +1,29 @@
+"""The class Mahalanobis distance after the input takes a step x − ε sign(∇ₓ distance²).
+
+Lee, Lee, Lee & Shin, "A Simple Unified Framework for Detecting Out-of-Distribution Samples and Adversarial Attacks".
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import ClassVar
+
+from torch import Tensor
+
+from ..statistics import Need
+from .base import Model
+from .mahalanobis import ClassMahalanobis
+
+
+class DeepMahalanobis(ClassMahalanobis):
+    """`epsilon` (0.001) is in the input's units; for token input, in those of the token embeddings."""
+
+    needs = ClassMahalanobis.needs | Need.GRADIENT
+    grid: ClassVar[Mapping[str, Sequence[float]]] = {"epsilon": (0.0, 5e-4, 1e-3, 1.4e-3, 2e-3, 5e-3, 1e-2)}
+
+    def __init__(self, epsilon: float | None = None, shrinkage: float = 0.0) -> None:
+        super().__init__(shrinkage)
+        if epsilon is not None and not epsilon >= 0:
+            raise ValueError(f"epsilon must be 0 or more, not {epsilon!r}.")
+        self.epsilon = epsilon
+
+    def observe(self, model: Model, layer: str) -> Tensor:
+        return model.perturbed(layer, lambda z: self(z).square(), 1e-3 if self.epsilon is None else self.epsilon)

@@ -1,0 +1,77 @@
+"""A guard as one ONNX graph."""
+
+import inspect
+import os
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from .capture.batches import leaves
+from .capture.plan import Plan
+from .detectors.base import RERUNS
+
+if TYPE_CHECKING:
+    from .guard import OODGuard
+
+
+class _Flat(nn.Module):
+    """The guard with positional tensors in, and a flat tuple of tensors out."""
+
+    def __init__(self, guard: "OODGuard", keywords: list[str] | None) -> None:
+        super().__init__()
+        self.guard, self.keywords = guard, keywords
+
+    def outputs(self, inputs: tuple[Tensor, ...]) -> dict[str, Any]:
+        prediction, result = (
+            self.guard(**dict(zip(self.keywords, inputs, strict=True))) if self.keywords else self.guard(*inputs)
+        )
+        (_, first), *others = leaves(prediction)
+        outputs = {
+            "prediction": first,
+            "ood_score": result.score,
+            "ood_p_value": result.p_value,
+            "is_ood": result.is_ood,
+        }
+        if result.token_p_value is not None:
+            outputs |= {"token_p_value": result.token_p_value, "token_is_ood": result.token_is_ood}
+        return outputs | {".".join(map(str, ["prediction", *path])): tensor for path, tensor in others}
+
+    def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+        return tuple(self.outputs(inputs).values())
+
+
+def export_onnx(guard: "OODGuard", plan: Plan, path: str | os.PathLike, example: Any) -> None:
+    if rerunning := sorted({detector.name for detector in guard.scorer.detectors.values() if detector.needs & RERUNS}):
+        raise ValueError(
+            f"One graph cannot hold the extra passes of {' and '.join(rerunning)}. Fit without them to export."
+        )
+    keywords = list(example) if isinstance(example, Mapping) else None
+    inputs = tuple(example.values() if keywords else [example] if isinstance(example, Tensor) else example)
+    if not inputs or not all(isinstance(tensor, Tensor) and tensor.ndim for tensor in inputs):
+        raise TypeError("example_inputs is a tensor, a tuple of tensors or a dict of tensors, each with a batch axis.")
+    parameters = inspect.signature(guard.model.forward).parameters.values()
+    names = [parameter.name for parameter in parameters if parameter.kind <= parameter.POSITIONAL_OR_KEYWORD]
+    names = keywords or [names[place] if place < len(names) else f"input_{place}" for place in range(len(inputs))]
+
+    # An example of one row would fix the batch size at 1.
+    axis = int(plan.time_major)
+    inputs = tuple(
+        torch.cat([x, x], min(axis, x.ndim - 1)) if x.shape[min(axis, x.ndim - 1)] == 1 else x.clone() for x in inputs
+    )
+    # The batch axis must be free. Every other one, such as a sequence's length, is free if the model allows it.
+    free, auto = torch.export.Dim.DYNAMIC, torch.export.Dim.AUTO
+    axes = tuple({place: free if place == min(axis, x.ndim - 1) else auto for place in range(x.ndim)} for x in inputs)
+    flat = _Flat(guard, keywords).eval()
+    torch.onnx.export(
+        flat,
+        inputs,
+        path,
+        input_names=names,
+        output_names=list(flat.outputs(inputs)),
+        dynamic_shapes=(axes,),
+        dynamo=True,
+        external_data=False,
+        verbose=False,
+    )

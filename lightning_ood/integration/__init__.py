@@ -1,0 +1,1 @@
+"""What knows Lightning's insides. Its private attributes are touched nowhere else."""

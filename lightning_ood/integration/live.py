@@ -1,0 +1,145 @@
+"""Scoring inside Lightning's own test and predict loops."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from lightning.pytorch import Trainer
+
+from ..bank import Scores
+from ..capture.batches import cloned
+from ..capture.hooks import CaptureError
+from ..reporting.tally import Tally, Totals
+from ..runner import Runner
+from ..scorer import OODResult
+from .isolation import is_compiled, patched
+from .keeper import Keeper
+from .loaders import live_indices
+from .passes import Passes
+
+
+def stage_stack(trainer: Trainer) -> ExitStack:
+    """Return the patches of the running stage. All monitors share it, so that they are undone in reverse order."""
+    return vars(trainer).setdefault("_ood_patches", ExitStack())
+
+
+def undo_patches(trainer: Trainer) -> None:
+    vars(trainer).pop("_ood_patches", ExitStack()).close()
+
+
+def on_first_training_batch(trainer: Trainer, check: Callable[[Any], None]) -> None:
+    """Show `check` a copy of the first loader's first batch, before any transfer hook can augment it."""
+    convert, pending = trainer.precision_plugin.convert_input, [check]
+
+    def convert_input(batch: Any) -> Any:
+        if pending and trainer.training:
+            first, spec = batch, trainer.fit_loop._combined_loader._spec  # type: ignore[union-attr]
+            while not spec.is_leaf():
+                first, spec = next(iter(first.values() if isinstance(first, Mapping) else first)), spec.child(0)
+            pending.pop()(cloned(first))
+        return convert(batch)
+
+    stage_stack(trainer).enter_context(patched(trainer.precision_plugin, "convert_input", convert_input))
+
+
+def inherited(trainer: Trainer, name: str, keeper: Keeper) -> Keeper:
+    """Hand an unfitted monitor its predecessor's scorers: `configure_callbacks` makes a new one for every stage."""
+    keepers = vars(trainer).setdefault("_ood_keepers", {})
+    if (old := keepers.get(name)) and old.settings == keeper.settings and not keeper.fits:
+        rate, keeper.fits, keeper.data = keeper.rate, list(old.fits), old.data
+        keeper.rate = rate
+    keepers[name] = keeper
+    return keeper
+
+
+def batches_trained(trainer: Trainer) -> int:
+    return trainer.fit_loop.epoch_loop.batch_progress.total.completed
+
+
+def extend_test_results(trainer: Trainer, finish: Callable[[], Mapping[str, float]]) -> None:
+    """Add metrics to what `trainer.test` returns, after Lightning has printed its table of the user's own."""
+    on_run_end = trainer.test_loop.on_run_end
+
+    def extended() -> list[dict]:
+        results = on_run_end()
+        metrics = finish()
+        trainer.callback_metrics.update({key: torch.tensor(value) for key, value in metrics.items()})
+        return [{**result, **metrics} for result in results]
+
+    stage_stack(trainer).enter_context(patched(trainer.test_loop, "on_run_end", extended))
+
+
+@contextmanager
+def _recompiled(needed: bool) -> Iterator[None]:
+    """Drop compiled code before and after a block: it neither calls hooks added later, nor forgets removed ones."""
+    if needed:
+        torch.compiler.reset()
+    try:
+        yield
+    finally:
+        if needed:
+            torch.compiler.reset()
+
+
+class LiveScoring:
+    """Wraps the strategy's step, the one place from which flags reach the return value and every prediction writer."""
+
+    def __init__(self, passes: Passes, runner: Runner, stage: str, tally: Tally, flags_as: str | None) -> None:
+        self.passes, self.runner, self.stage, self.tally, self.flags_as = passes, runner, stage, tally, flags_as
+        trainer = passes.trainer
+        self._loaders = (trainer.test_loop if stage == "test" else trainer.predict_loop)._combined_loader.flattened  # type: ignore[union-attr]
+        self._step = getattr(trainer.strategy, f"{stage}_step")
+        self.loader = self.batch_index = self._position = 0
+        stack = stage_stack(trainer)
+        stack.enter_context(_recompiled(is_compiled(passes.module)))
+        stack.enter_context(runner)
+        stack.enter_context(patched(trainer.strategy, f"{stage}_step", self))
+
+    def next_batch(self, batch_index: int, loader: int) -> None:
+        self._position *= loader == self.loader
+        self.loader, self.batch_index = loader, batch_index
+
+    def __call__(self, batch: Any, *rest: Any) -> Any:
+        if self.stage == "test" and self.loader:
+            return self._step(batch, *rest)  # only the first test loader is known to be in distribution
+        runner = self.runner
+        untouched = cloned(batch) if runner.reruns or self.passes.functions.forward_fn else batch
+        output, recording = runner.capture.record(lambda: self._step(batch, *rest), batch)
+        try:
+            embeddings = recording.embeddings(untouched)
+        except CaptureError:
+            if not self.passes.functions.forward_fn:
+                raise
+            embeddings = None
+        if embeddings is None or runner.reruns:
+            with self.passes.isolated():
+                step = self.passes.step(f"{self.stage}_step" if embeddings else "forward_fn", self.loader)
+                scores = runner.score(step, untouched, embeddings)
+        else:
+            scores = runner.scorer.measure(*embeddings)
+        self._count(scores, untouched)
+        return with_flags(output, runner.scorer.judge(scores), self.flags_as) if self.flags_as else output
+
+    def totals(self) -> list[Totals]:
+        return self.passes.ranks.gather(self.tally.totals())
+
+    def _count(self, scores: Scores, batch: Any) -> None:
+        rows = scores.rows.shape[0]
+        indices = live_indices(self._loaders[self.loader], self.passes.ranks, self.batch_index, self._position, rows)
+        self._position += rows
+        self.tally.add(scores, indices, self.loader, batch)
+
+
+def with_flags(output: Any, result: OODResult, name: str) -> dict[str, Any]:
+    flags = {f"is_{name}": result.is_ood, f"{name}_p_value": result.p_value, f"{name}_score": result.score}
+    if result.token_p_value is not None and result.token_is_ood is not None:
+        prefix = "" if name == "ood" else f"{name}_"
+        flags |= {f"{prefix}token_p_value": result.token_p_value, f"{prefix}token_is_ood": result.token_is_ood}
+    if not isinstance(output, Mapping):
+        return {"prediction": output, **flags}
+    if clash := [key for key in flags if key in output]:
+        raise ValueError(
+            f"predict_step returns {clash[0]!r}, which the monitor would overwrite. Rename it, or pass name='…'."
+        )
+    return {**output, **flags}

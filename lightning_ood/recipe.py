@@ -1,0 +1,117 @@
+"""Which detectors run on which layer, and how they are weighed in the fused score."""
+
+import copy
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from .detectors import (
+    DIME,
+    GEN,
+    ClassMahalanobis,
+    Detector,
+    Mahalanobis,
+    NormalizedMahalanobis,
+    PCAResidual,
+    RegularizedMahalanobis,
+    WhitenedKNN,
+)
+from .detectors.base import LAYOUT, LOGITS_LAYER, is_stage
+from .statistics import Need
+
+SHRINKAGE = 1e-3
+# In standard deviations. A change of appearance is far out when it shows at all, so its group can start from behind,
+# where its noise does not dilute the faint sign of a new class.
+HANDICAPS = {"appearance": 1.0}
+
+
+class Layer(NamedTuple):
+    """What a layer offers."""
+
+    name: str
+    width: int
+    tokens: bool
+    classes: bool
+    feeds_head: bool
+
+
+class Assignment(NamedTuple):
+    layer: str
+    detector: Detector
+    weights: dict[str, float]  # in each group of the fused score; none if it is only logged
+
+    @property
+    def key(self) -> str:
+        return f"{self.layer.removesuffix(LAYOUT)}/{self.detector.name}"
+
+
+def assign(detectors: Sequence[Detector] | None, layers: Sequence[Layer]) -> list[Assignment]:
+    logits = [layer for layer in layers if layer.name == LOGITS_LAYER]
+    layouts = [layer for layer in layers if layer.name.endswith(LAYOUT)]
+    stages = [layer for layer in layers if is_stage(layer.name)]
+    if detectors is None:
+        placed = _default(stages, layouts, logits)
+    else:
+        placed = [
+            Assignment(layer.name, copy.deepcopy(detector), {f"{layer.name}/{detector.name}": 1.0})
+            for detector in detectors
+            for layer in _layers_for(detector, stages or logits, logits)
+        ]
+    order = [layer.name for layer in layers]
+    return sorted(placed, key=lambda assignment: order.index(assignment.layer))
+
+
+def _layers_for(detector: Detector, stages: list[Layer], logits: list[Layer]) -> list[Layer]:
+    layers = logits if Need.LOGITS in detector.needs else stages
+    if Need.HEAD in detector.needs:
+        layers = [layer for layer in layers if layer.feeds_head]
+    if not layers and Need.HEAD in detector.needs:
+        raise ValueError(
+            f"{detector.name} needs the logits of a linear classification head, and what enters it. If the model has "
+            "one, add '<head>:input' to layers (or give an OODScorer head=…). If not, choose mahalanobis or knn."
+        )
+    if not layers:
+        raise ValueError(
+            f"{detector.name} needs the logits of a linear classification head, and there are none. Choose a detector "
+            f"of embeddings, such as mahalanobis. (An OODScorer takes logits as the layer {LOGITS_LAYER!r}.)"
+        )
+    if Need.CLASSES in detector.needs and not (layers := [layer for layer in layers if layer.classes]):
+        raise ValueError(
+            f"{detector.name} needs classes, and there are none. Give labels (to the callback: label_fn=lambda batch: "
+            "…), or choose a detector without classes, such as mahalanobis."
+        )
+    return layers
+
+
+def _default(stages: list[Layer], layouts: list[Layer], logits: list[Layer]) -> list[Assignment]:
+    logged = [Assignment(layer.name, detector(), {}) for layer in stages for detector in (DIME, PCAResidual)]
+    if logits or any(layer.classes for layer in stages):
+        return logged + _for_classifier(stages, layouts, logits)
+    return logged + _without_classes(stages, layouts)
+
+
+def _for_classifier(stages: list[Layer], layouts: list[Layer], logits: list[Layer]) -> list[Assignment]:
+    """Two groups: one for new classes, which the logits lead, and one for new appearance, which ignores them."""
+    placed = [Assignment(layer.name, GEN(), {"semantic": 2.0}) for layer in logits]
+    hidden = stages[:-1]
+    for layer in stages[-1:]:
+        placed.append(Assignment(layer.name, NormalizedMahalanobis(SHRINKAGE), {"semantic": 0.25 if hidden else 1.0}))
+    for layer in hidden:
+        weights = dict.fromkeys(("semantic", "appearance"), 1 / len(hidden))
+        placed.append(Assignment(layer.name, RegularizedMahalanobis(SHRINKAGE), weights))
+    for layer in layouts or hidden[:1]:
+        placed.append(Assignment(layer.name, _with_norm(layer), {"appearance": 0.5}))
+    return placed
+
+
+def _without_classes(stages: list[Layer], layouts: list[Layer]) -> list[Assignment]:
+    placed = [Assignment(layer.name, NormalizedMahalanobis(SHRINKAGE), {"all": 1 / len(stages)}) for layer in stages]
+    placed += [Assignment(layer.name, _with_norm(layer), {"all": 1 / len(stages)}) for layer in layouts + stages]
+    # Neighbours see clusters that one Gaussian cannot. Their rows are read at every batch, so a narrow layer has them.
+    narrow = [layer for layer in stages if layer.width <= 1024][:1]
+    return placed + [Assignment(layer.name, WhitenedKNN(1), {"all": 1.0}) for layer in narrow]
+
+
+def _with_norm(layer: Layer) -> Detector:
+    """Return a distance that keeps the length of the embedding, which the normalised ones throw away."""
+    detector = (ClassMahalanobis if layer.classes else Mahalanobis)(SHRINKAGE)
+    return detector.named("layout") if layer.name.endswith(LAYOUT) else detector

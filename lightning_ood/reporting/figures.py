@@ -1,0 +1,188 @@
+"""The figures of a test or a prediction, as matplotlib figures that belong to no window."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import matplotlib
+import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator, NullFormatter
+
+from ..scorer import OODScorer
+from .evaluation import Comparison
+from .tables import printable
+from .tally import AnomalousRow
+
+_STYLE: Any = {
+    "text.parse_math": False,
+    "text.usetex": False,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "font.size": 9,
+}
+_INLIERS = "#555555"
+
+
+def figures_of(scorer: OODScorer, comparison: Comparison) -> dict[str, Figure]:
+    figures = {}
+    with matplotlib.rc_context(_STYLE):
+        if comparison.inliers is not None and np.isfinite(comparison.inliers).any():
+            figures["scores"] = _distributions(comparison, scorer.false_alarm_rate)
+        if comparison.outliers:
+            figures["curves"] = _curves(comparison)
+        if comparison.metrics:
+            figures["auroc"] = _heat_maps(comparison)
+        if scorer.summary:
+            figures["explained_variance"] = _explained_variance(scorer)
+    return figures
+
+
+def _label(name: str, length: int = 32) -> str:
+    name = printable(name)
+    return name if len(name) <= length else f"…{name[1 - length :]}"
+
+
+def _colour(place: int) -> str:
+    return f"C{place % 10}"
+
+
+def _grid(
+    panels: int, columns: int, width: float, height: float, margin: float = 0.0, **options: Any
+) -> tuple[Figure, list[Any]]:
+    rows = math.ceil(panels / columns)
+    columns = math.ceil(panels / rows)
+    figure = Figure((width * columns + margin, height * rows + 0.5), dpi=110, layout="constrained")
+    axes = list(figure.subplots(rows, columns, squeeze=False, **options).flat)
+    for spare in axes[panels:]:
+        spare.set_axis_off()
+    return figure, axes[:panels]
+
+
+def _distributions(comparison: Comparison, rate: float) -> Figure:
+    """One ridge per set, on an axis that is linear around the inliers and logarithmic far from them."""
+    assert comparison.inliers is not None
+    ridges = [("in distribution", comparison.inliers), *comparison.outliers.items()]
+    low, centre, high = np.quantile(comparison.inliers[np.isfinite(comparison.inliers)], [0.05, 0.5, 0.95])
+    scale = (high - low) or abs(centre) or 1.0
+
+    def squeezed(scores: Any) -> np.ndarray:
+        return np.arcsinh((np.asarray(scores, dtype=np.float64) - centre) / scale)
+
+    finite = [squeezed(scores[np.isfinite(scores)]) for _, scores in ridges]
+    ends = np.concatenate([np.quantile(values, [0.002, 0.99]) for values in finite if len(values)])
+    edges = np.linspace(ends.min() - 0.05, ends.max() + 0.05, 81)
+    figure, (axis,) = _grid(1, 1, 7.5, 0.9 + 0.5 * len(ridges))
+    for place, ((_, scores), values) in enumerate(zip(ridges, finite, strict=True)):
+        counts = np.histogram(values.clip(edges[0], edges[-1]), edges)[0]
+        colour = _colour(place - 1) if place else _INLIERS
+        axis.stairs(
+            0.85 * counts / max(counts.max(), 1) - place, edges, baseline=-place, fill=True, color=colour, alpha=0.8
+        )
+        flagged = np.mean((scores > comparison.threshold) | np.isinf(scores))
+        axis.text(1.01, 0.3 - place, f"{flagged:.1%} flagged", transform=axis.get_yaxis_transform())
+    if math.isfinite(comparison.threshold):
+        axis.axvline(squeezed(comparison.threshold), color="black", linestyle="--", linewidth=1)
+    ticks = [
+        float(f"{value:.{2 + max(0, int(np.log10(abs(centre) / scale + 1)))}g}")
+        for value in centre + scale * np.sinh(np.linspace(edges[3], edges[-3], 7))
+    ]
+    axis.set_xticks(squeezed(ticks), [f"{tick:g}" for tick in ticks])
+    axis.set_yticks(0.3 - np.arange(len(ridges)), [_label(name) for name, _ in ridges])
+    axis.set(xlim=edges[[0, -1]], xlabel="fused OOD score (the axis is compressed far from the inliers)")
+    axis.set_title(f"Scores, and the threshold for {100 * rate:g}% false alarms")
+    axis.spines.left.set_visible(False)
+    axis.tick_params(left=False)
+    return figure
+
+
+def _curves(comparison: Comparison) -> Figure:
+    assert comparison.inliers is not None
+    figure, (roc, precision_recall) = _grid(2, 2, 3.5, 3.2, margin=2.6)
+    lines, labels = [], []
+    for place, (name, outliers) in enumerate(comparison.outliers.items()):
+        thresholds = np.unique(outliers[np.linspace(0, len(outliers) - 1, 500).astype(int)])[::-1]
+        caught = len(outliers) - outliers.searchsorted(thresholds)
+        false_alarms = len(comparison.inliers) - comparison.inliers.searchsorted(thresholds)
+        recall, precision = caught / len(outliers), caught / (caught + false_alarms)
+        style = {"color": _colour(place), "linestyle": ("-", "--", ":")[place // 10 % 3], "clip_on": False}
+        lines += roc.plot([0, *false_alarms / len(comparison.inliers), 1], [0, *recall, 1], **style)
+        precision_recall.plot([0, *recall], [precision[0], *precision], **style)
+        labels.append(
+            f"{comparison.metrics[name]['auroc']:.3f}  {comparison.metrics[name]['aupr']:.3f}  {_label(name, 22)}"
+        )
+    roc.plot([0, 1], [0, 1], color="lightgray", linewidth=1, zorder=0)
+    roc.set(
+        title="ROC", xlabel="share of inliers flagged", ylabel="share of the OOD set flagged", xlim=(0, 1), ylim=(0, 1)
+    )
+    precision_recall.set(title="Precision and recall", xlabel="recall", ylabel="precision", xlim=(0, 1), ylim=(0, 1))
+    figure.legend(lines, labels, loc="outside right center", title="AUROC, AUPR, set", frameon=False, alignment="left")
+    return figure
+
+
+def _heat_maps(comparison: Comparison) -> Figure:
+    pairs = [key.rsplit("/", 1) for key in comparison.keys]
+    layers, detectors = (list(dict.fromkeys(names)) for names in zip(*pairs, strict=True))
+    size = max(2.2, 0.42 * len(detectors)), 0.3 * len(layers) + 0.4
+    figure, axes = _grid(len(comparison.metrics), 4 if len(detectors) < 10 else 2, *size, margin=2.6, sharey=True)
+    figure.set_figheight(figure.get_figheight() + 1.1)
+    columns = axes[0].get_gridspec().ncols
+    for place, (axis, (name, metrics)) in enumerate(zip(axes, comparison.metrics.items(), strict=True)):
+        values = np.full((len(layers), len(detectors)), np.nan)
+        for key, (layer, detector) in zip(comparison.keys, pairs, strict=True):
+            row, column = layers.index(layer), detectors.index(detector)
+            value = values[row, column] = 100 * metrics[f"{key}/auroc"]
+            axis.text(
+                column,
+                row,
+                f"{value:.0f}",
+                ha="center",
+                va="center",
+                color="white" if abs(value - 50) > 32 else "black",
+            )
+        image = axis.imshow(values, cmap="RdBu", vmin=0, vmax=100, aspect="auto")
+        axis.set_title(
+            _label(name, 18) + (f" (fused {100 * metrics['auroc']:.1f})" if "auroc" in metrics else ""), fontsize=9
+        )
+        lowest = place // columns == (len(axes) - 1) // columns
+        axis.set_xticks(range(len(detectors)), [_label(one) * lowest for one in detectors], rotation=40, ha="right")
+        axis.set_yticks(range(len(layers)), [_label(layer) for layer in layers])
+        axis.tick_params(length=0)
+        axis.spines[:].set_visible(False)
+    figure.colorbar(image, ax=axes, label="AUROC in % (50 is chance)", fraction=0.05, aspect=30)
+    return figure
+
+
+def _explained_variance(scorer: OODScorer) -> Figure:
+    figure, axes = _grid(len(scorer.summary), 3 if len(scorer.summary) != 4 else 2, 3.4, 2.3, sharey=True)
+    for axis, (layer, summary) in zip(axes, scorer.summary.items(), strict=True):
+        for place, (kind, detector) in enumerate([("centred", "pca_residual"), ("uncentred", "dime")]):
+            curve = summary["explained"]
+            if not curve.get(kind):
+                continue
+            chosen = getattr(scorer.detectors.get(f"{layer}/{detector}"), "fitted_rank", None)
+            rank = chosen or (summary["pca_dimension"] if kind == "centred" else 0)
+            label = f"{kind}: {detector if chosen else '99.5%'} keeps {rank}" if rank else kind
+            axis.plot(
+                np.arange(1, len(curve[kind]) + 1), 100 * np.array(curve[kind]), color=_colour(place), label=label
+            )
+            if rank:
+                axis.plot(rank, 100 * curve[kind][rank - 1], "o", color=_colour(place))
+        axis.set(xscale="log", xlabel=f"rank, of {summary['dimension']}", ylim=(0, 104))
+        axis.set_title(_label(layer), fontsize=9)
+        axis.xaxis.set_major_formatter("{x:g}")
+        axis.xaxis.set_minor_formatter(NullFormatter())
+        axis.yaxis.set_major_locator(MaxNLocator(5))
+        if axis.lines:
+            axis.legend(loc="lower right", frameon=False, fontsize=8)
+    figure.supylabel("explained variance in %", fontsize=9)
+    return figure
+
+
+def thumbnails(rows: Sequence[AnomalousRow]) -> Figure:
+    figure, axes = _grid(len(rows), 8, 1.2, 1.35)
+    for axis, row in zip(axes, rows, strict=True):
+        axis.imshow(row.image)
+        axis.set_title(f"index {row.row}\np = {row.p_value:.2g}", fontsize=8)
+        axis.set_axis_off()
+    return figure

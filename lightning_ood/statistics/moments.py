@@ -1,0 +1,108 @@
+"""Class means with their pooled scatter, merged pairwise by Chan's update."""
+
+import copy
+
+import torch
+from torch import Tensor
+
+from .scatter import Scatter, new_scatter
+
+
+class Moments:
+    """Counts and means per class in float64, and the scatter of the rows around their own class's mean."""
+
+    def __init__(self, width: int, device: torch.device) -> None:
+        self.labels = torch.zeros(0, dtype=torch.long, device=device)  # (C,), ascending
+        self.counts = torch.zeros(0, dtype=torch.float64, device=device)
+        self.means = torch.zeros(0, width, dtype=torch.float64, device=device)
+        self.scatter: Scatter = new_scatter(width, device)
+
+    @property
+    def count(self) -> int:
+        return int(self.counts.sum())
+
+    @property
+    def mean(self) -> Tensor:
+        return self.counts @ self.means / self.count
+
+    def update(self, rows: Tensor, labels: Tensor) -> Tensor:
+        """Add rows (n, p). Returns rows whose outer products are what each adds to its class's scatter."""
+        slots = self._slots(labels, rows)
+        # Centring on the running means first keeps the float32 sums small, however far the features are offset.
+        pivots = self.means.to(rows.dtype)
+        centred = pivots.index_select(0, slots)
+        torch.sub(rows, centred, out=centred)
+        added = torch.bincount(slots, minlength=len(pivots)).double()
+        offsets = torch.zeros_like(pivots).index_add_(0, slots, centred).double() / added.clamp_min(1)[:, None]
+        gaps = offsets + (pivots - self.means)
+        total = self.counts + added
+        # Centred a fraction √(n_old / n_total) of the gap short of their mean, the new rows' outer products already
+        # hold Chan's correction, so it needs no product of its own.
+        shifts = offsets - (self.counts / total).sqrt()[:, None] * gaps
+        centred -= shifts.to(rows.dtype).index_select(0, slots)
+        self.scatter.add(centred)
+        self.means += gaps * (added / total)[:, None]
+        self.counts = total
+        return centred
+
+    def merge(self, other: "Moments") -> Tensor:
+        """Add another's rows. Returns, per class of `other`, the row whose outer product is Chan's correction."""
+        labels, added, means = (tensor.to(self.means.device) for tensor in (other.labels, other.counts, other.means))
+        slots = self._slots(labels, means)
+        gaps = means - self.means[slots]
+        share = added / (self.counts[slots] + added)
+        corrections = gaps * (self.counts[slots] * share).sqrt()[:, None]
+        self.scatter.merge(other.scatter)
+        self.scatter.add(corrections)
+        self.means[slots] += gaps * share[:, None]
+        self.counts[slots] += added
+        return corrections
+
+    def pooled(self) -> "Moments":
+        """Return the moments of the same rows as one class."""
+        if len(self.labels) == 1 and not self.labels[0]:
+            return self
+        result = copy.copy(self)
+        result.scatter = copy.deepcopy(self.scatter)
+        result.scatter.add((self.means - self.mean) * self.counts.sqrt()[:, None])
+        result.labels, result.counts, result.means = self.labels[:1] * 0, self.counts.sum()[None], self.mean[None]
+        return result
+
+    def _slots(self, labels: Tensor, rows: Tensor) -> Tensor:
+        """Return each label's place in `self.labels`. A new class starts with one of its rows as its mean."""
+        known, slots = torch.cat([self.labels, labels]).unique(return_inverse=True)
+        old, slots = slots[: len(self.labels)], slots[len(self.labels) :]
+        if len(known) > len(self.labels):
+            examples = torch.zeros_like(known).scatter_(0, slots, torch.arange(len(slots), device=slots.device))
+            self.means = rows[examples].double().index_copy_(0, old, self.means)
+            self.counts = self.counts.new_zeros(len(known)).index_copy_(0, old, self.counts)
+            self.labels = known
+        return slots
+
+
+class ClassScatters:
+    """One exact scatter matrix per class, given up for good once they would pass the memory budget."""
+
+    def __init__(self, budget: int) -> None:
+        self.budget = budget  # bytes
+        self.matrices: dict[int, Tensor] | None = {}
+
+    def add(self, centred: Tensor, labels: Tensor) -> None:
+        order = labels.argsort()
+        classes, counts = labels[order].unique_consecutive(return_counts=True)
+        if (
+            self.matrices is None
+            or len(self.matrices.keys() | classes.tolist()) * centred.shape[1] ** 2 * 8 > self.budget
+        ):
+            self.matrices = None
+            return
+        for label, rows in zip(classes.tolist(), centred[order].split(counts.tolist()), strict=True):
+            self.matrices[label] = (rows.T @ rows).double() + self.matrices.get(label, 0)
+
+    def merge(self, other: "ClassScatters", corrections: Tensor, labels: Tensor) -> None:
+        self.add(corrections, labels.to(corrections.device))
+        if self.matrices is None or other.matrices is None:
+            self.matrices = None
+            return
+        for label, matrix in other.matrices.items():
+            self.matrices[label] += matrix.to(corrections.device)

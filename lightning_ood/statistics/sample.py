@@ -1,0 +1,69 @@
+"""A bounded random sample that does not depend on the order in which rows arrive."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+def hash_keys(indices: Tensor, seed: int = 0) -> Tensor:
+    """Map row indices to distinct, well-mixed int64 keys (SplitMix64)."""
+    keys = indices.cpu().numpy().astype(np.uint64) + np.uint64((seed + 1) * 0x9E3779B97F4A7C15 % 2**64)
+    keys = (keys ^ (keys >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    keys = (keys ^ (keys >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return torch.from_numpy((keys ^ (keys >> np.uint64(31))).view(np.int64))
+
+
+class Sample:
+    """The rows with the smallest keys, on the CPU: at most `size`, or with `class_size` an equal share per class."""
+
+    def __init__(self, width: int, size: int, class_size: int | None = None) -> None:
+        self.size, self.class_size = size, class_size
+        self.keys = torch.zeros(0, dtype=torch.long)
+        self.labels = torch.zeros(0, dtype=torch.long)
+        self.slots = torch.zeros(0, dtype=torch.long)
+        self.store = torch.zeros(0, width, dtype=torch.float32)
+
+    def __len__(self) -> int:
+        return len(self.keys)
+
+    def update(self, rows: Tensor, labels: Tensor, keys: Tensor) -> None:
+        held = len(self)
+        keys, labels = torch.cat([self.keys, keys]), torch.cat([self.labels, labels.cpu()])
+        kept = self._survivors(keys, labels)
+        old, new = kept[kept < held], kept[kept >= held]
+        if len(kept) > len(self.store):
+            size = max(len(kept), min(4 * len(kept), self.size))
+            store, self.store = self.store, self.store.new_empty(size, rows.shape[1])
+            self.store[: len(store)] = store
+        # New rows go into the slots of evicted ones, so the store is never copied as a whole.
+        free = torch.ones(len(self.store), dtype=torch.bool).index_fill_(0, self.slots[old], False)
+        slots = free.nonzero()[: len(new), 0]
+        self.store[slots] = rows[new - held].float().cpu()
+        kept = torch.cat([old, new])
+        self.keys, self.labels, self.slots = keys[kept], labels[kept], torch.cat([self.slots[old], slots])
+
+    def merge(self, other: "Sample") -> None:
+        self.update(other.store[other.slots], other.labels, other.keys)
+
+    def read(self, indexed: bool, label: int | None = None) -> tuple[Tensor, Tensor]:
+        """Return rows and labels in a random order that is the same for any order of arrival.
+
+        Keys give that order if they came from data set indices (`indexed`). Otherwise the rows' contents do.
+        """
+        chosen = torch.arange(len(self)) if label is None else (self.labels == label).nonzero()[:, 0]
+        if indexed:
+            chosen = chosen[self.keys[chosen].argsort()]
+        else:
+            direction = hash_keys(torch.arange(self.store.shape[1])).double()
+            projections = torch.cat([self.store[slots].double() @ direction for slots in self.slots[chosen].split(512)])
+            chosen = chosen[projections.argsort()][hash_keys(torch.arange(len(chosen))).argsort()]
+        return self.store[self.slots[chosen]], self.labels[chosen]
+
+    def _survivors(self, keys: Tensor, labels: Tensor) -> Tensor:
+        if self.class_size is None:
+            return keys.topk(min(self.size, len(keys)), largest=False, sorted=False).indices
+        order = keys.argsort()
+        order = order[labels[order].argsort(stable=True)]
+        counts = labels[order].unique_consecutive(return_counts=True)[1]
+        place = torch.arange(len(keys)) - (counts.cumsum(0) - counts).repeat_interleave(counts)
+        return order[place < max(1, min(self.class_size, self.size // max(len(counts), 1)))]

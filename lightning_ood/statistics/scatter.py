@@ -1,0 +1,82 @@
+"""Sums of outer products: exact for narrow layers, an incremental truncated SVD for wide ones."""
+
+import torch
+from torch import Tensor
+
+from .spectrum import Spectrum
+
+MAX_DENSE_WIDTH = 4096
+SKETCH_RANK = 512
+
+
+class DenseScatter:
+    """The p × p matrix in float64. It is symmetric, so only the panels above the diagonal are multiplied."""
+
+    def __init__(self, width: int, device: torch.device) -> None:
+        self.upper = torch.zeros(width, width, dtype=torch.float64, device=device)
+
+    def add(self, rows: Tensor) -> None:
+        width = len(self.upper)
+        panel = max(128, width // 8)
+        for start in range(0, width, panel):
+            self.upper[start : start + panel, start:] += rows[:, start : start + panel].T @ rows[:, start:]
+
+    def merge(self, other: "Scatter") -> None:
+        assert isinstance(other, DenseScatter)
+        self.upper += other.upper.to(self.upper.device)
+
+    @property
+    def trace(self) -> float:
+        return float(self.upper.trace())
+
+    def covariance(self, count: float) -> Tensor:
+        return self.upper.triu().add_(self.upper.triu(1).T).div_(count)
+
+    def projected(self, basis: Tensor) -> Tensor:
+        return basis.T @ self.covariance(1) @ basis
+
+    def spectrum(self, count: float) -> Spectrum:
+        return Spectrum.of_matrix(self.covariance(count))
+
+
+class SketchedScatter:
+    """The leading singular directions of all rows seen, and their exact total variance.
+
+    `factorᵀ factor` falls short of the true scatter by a positive semi-definite matrix whose trace is
+    `trace - ‖factor‖²`. It is exact while the rows span at most `SKETCH_RANK` dimensions.
+    """
+
+    def __init__(self, width: int, device: torch.device) -> None:
+        self.factor = torch.zeros(0, width, dtype=torch.float32, device=device)
+        self.trace = 0.0
+
+    def add(self, rows: Tensor) -> None:
+        self.trace += float(torch.linalg.vector_norm(rows, dim=1).double().square().sum())
+        for block in rows.split(SKETCH_RANK):
+            self._absorb(block)
+
+    def merge(self, other: "Scatter") -> None:
+        assert isinstance(other, SketchedScatter)
+        self.trace += other.trace
+        self._absorb(other.factor.to(self.factor.device))
+
+    def _absorb(self, rows: Tensor) -> None:
+        self.factor = torch.cat([self.factor, rows])
+        if len(self.factor) > SKETCH_RANK:
+            gram = DenseScatter(len(self.factor), rows.device)
+            gram.add(self.factor.T)
+            self.factor = gram.spectrum(1).vectors[:, :SKETCH_RANK].T.to(self.factor.dtype) @ self.factor
+
+    def projected(self, basis: Tensor) -> Tensor:
+        rows = self.factor.double() @ basis
+        return rows.T @ rows
+
+    def spectrum(self, count: float) -> Spectrum:
+        return Spectrum.of_rows(self.factor, count)._replace(total=self.trace / count)
+
+
+Scatter = DenseScatter | SketchedScatter
+
+
+def new_scatter(width: int, device: torch.device) -> Scatter:
+    return DenseScatter(width, device) if width <= MAX_DENSE_WIDTH else SketchedScatter(width, device)

@@ -1,0 +1,81 @@
+"""The linear map under which a covariance becomes the identity."""
+
+import math
+
+import torch
+from torch import Tensor
+from torch.nn.functional import linear
+
+from ..fitted import Fitted
+from .scatter import DenseScatter, Scatter
+from .spectrum import Spectrum
+
+
+class CholeskyWhitening(Fitted):
+    """Multiplies by the inverse Cholesky factor, kept as panels that leave out most of its zeros."""
+
+    def __init__(self, covariance: Tensor, shrinkage: float) -> None:
+        super().__init__()
+        factor = _cholesky(covariance, shrinkage)
+        self.log_determinant = 2 * float(factor.diagonal().log().sum())
+        width = len(factor)
+        size = max(128, math.ceil(width / 4))
+        for start in range(0, width, size):
+            end = min(start + size, width)
+            rows = torch.eye(end, dtype=factor.dtype, device=factor.device)[start:]
+            panel = torch.linalg.solve_triangular(factor[:end, :end], rows, upper=False, left=False)
+            setattr(self, f"panel_{start // size}", panel)
+
+    def forward(self, centred: Tensor) -> Tensor:
+        parts = [linear(centred[:, : panel.shape[1]], panel) for panel in self._buffers.values() if panel is not None]
+        return parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
+
+    def pull_back(self, directions: Tensor) -> Tensor:
+        """Return the rows D' (k, p) for which `x D'ᵀ` equals `whiten(x) directionsᵀ`."""
+        result = torch.zeros_like(directions)
+        for panel in self.buffers():
+            size, end = panel.shape
+            result[:, :end] += directions[:, end - size : end] @ panel.to(directions.dtype)
+        return result
+
+
+class LowRankWhitening(Fitted):
+    """Probabilistic PCA: the leading directions have their own variances, and all others share one."""
+
+    def __init__(self, spectrum: Spectrum, shrinkage: float) -> None:
+        super().__init__()
+        ridge = shrinkage * spectrum.total / len(spectrum.vectors)
+        tail = spectrum.tail_variance(spectrum.rank)
+        self.basis = spectrum.vectors[:, : spectrum.rank]
+        self.scales = (spectrum.values[: spectrum.rank].clamp_min(tail) + ridge).rsqrt()
+        self.tail_scale = (tail + ridge) ** -0.5
+
+    def forward(self, centred: Tensor) -> Tensor:
+        inside = (centred @ self.basis) * (self.scales - self.tail_scale)
+        return centred * self.tail_scale + inside @ self.basis.T
+
+    def pull_back(self, directions: Tensor) -> Tensor:
+        return self(directions.float())  # the map is symmetric
+
+
+Whitening = CholeskyWhitening | LowRankWhitening
+
+
+def whitening_of(scatter: Scatter, count: float, shrinkage: float) -> Whitening:
+    """Whiten `scatter / count` after adding `shrinkage` times its mean variance to the diagonal."""
+    if isinstance(scatter, DenseScatter):
+        return CholeskyWhitening(scatter.covariance(count), shrinkage)
+    return LowRankWhitening(scatter.spectrum(count), shrinkage)
+
+
+def _cholesky(covariance: Tensor, shrinkage: float) -> Tensor:
+    # Rounding errors scale with each feature's own variance, so the ridge that covers them does too.
+    variance = covariance.diagonal().clone()
+    mean = variance.mean()
+    variance = torch.where(variance > 1e-12 * mean, variance, 1e-6 * mean) + shrinkage * mean
+    for ridge in (1e-8, 1e-6, 1e-4):
+        covariance.diagonal().copy_(variance * (1 + ridge))
+        factor, failed = torch.linalg.cholesky_ex(covariance)
+        if not failed:
+            return factor
+    return torch.linalg.cholesky(covariance + 1e-2 * variance.diag())
