@@ -63,7 +63,7 @@ class Fitting:
         learns = sum(bool(assignment.weights) for assignment in assignments) > 1
         if learns and not self.token_layers and not self.needs & RERUNS:
             width = sum(self.widths.values())
-            self.joint = Sample(width, min(5000, max(256, SAMPLE_BYTES // (4 * width))))
+            self.joint = Sample(width, min(5000, max(256, SAMPLE_BYTES // (4 * width))), leading=layers[0].width)
         self._check_memory()
 
     def _check_memory(self) -> None:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import _register_namedtuple
 
 from .bank import Bank, Scores
 from .calibration.calibration import Calibration, calibrate
@@ -35,6 +36,10 @@ class OODResult(NamedTuple):
     token_p_value: Tensor | None = None
     token_is_ood: Tensor | None = None
     token_mask: Tensor | None = None
+
+
+# torch.export.save writes a named tuple only under a registered name.
+_register_namedtuple(OODResult, serialized_type_name="lightning_ood.OODResult")
 
 
 class Learned(Fitted):
@@ -238,7 +243,8 @@ class OODScorer(nn.Module):
     @property
     def detectors(self) -> dict[str, Detector]:
         """The fitted detectors, with the settings that tuning chose."""
-        return {assignment.key: assignment.detector for assignment in reversed(self._learned.bank.assignments)}
+        assignments = self._learned.bank.assignments
+        return {key: assignments[self.keys.index(key)].detector for key in self.keys}
 
     @property
     def needs(self) -> Need:

@@ -27,6 +27,11 @@ def loader(*tensors, batch_size=32, **options):
     return DataLoader(TensorDataset(*tensors), batch_size=batch_size, **options)
 
 
+def as_loader(batches):
+    """Lightning would take a plain list for a list of loaders."""
+    return DataLoader(batches, batch_size=None, collate_fn=lambda batch: batch)
+
+
 def blob_loader(rows, seed=0, shift=0.0, **options):
     return loader(*blobs(rows, seed, shift=shift), **options)
 
@@ -66,10 +71,10 @@ def tiny_bert():
 def text_batches(rows, steps=9):
     from transformers import BatchEncoding
 
-    return [
+    return as_loader([
         BatchEncoding({"input_ids": ids, "attention_mask": (ids > 0).long(), "labels": ids[:, 0] % 3})
         for ids in sentences(rows, steps).split(16)
-    ]
+    ])
 
 
 class Classifier(L.LightningModule):
@@ -159,7 +164,7 @@ def fitted(model=None, train=None, validation=None, trainer_options=None, **argu
 
 
 def predicted(trainer, model, data, key="ood_score", **options):
-    return torch.cat([batch[key] for batch in trainer.predict(model, data, **options)])
+    return torch.cat([batch[key] for batch in trainer.predict(model, as_loader(data) if isinstance(data, list) else data, **options)])
 
 
 def layers_of(monitor):

@@ -2,11 +2,11 @@ import pickle
 
 import pytest
 import torch
-from tests.kit import blobs
 
 from lightning_ood import OODScorer
 from lightning_ood.detectors import DIME
 from lightning_ood.statistics import FitError
+from tests.kit import blobs
 
 
 def fit(detectors=None, rows=None):

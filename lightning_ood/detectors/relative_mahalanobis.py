@@ -25,9 +25,10 @@ class RelativeMahalanobis(CovarianceDetector):
         if not between.total > 0:
             raise FitError("it needs two classes with different means. Use mahalanobis")
         self.transform = whitening.pull_back(between.vectors.T)
+        self.offset = self.transform.double() @ (self.mean - classes.mean)  # what float32 took from the mean
         self.nearest = Nearest(means @ between.vectors)
         self.overall_precisions = 1 / (1 + between.values)
 
     def forward(self, z: Tensor) -> Tensor:
-        coordinates = linear(z - self.mean, self.transform)
+        coordinates = linear(z - self.mean, self.transform, self.offset)
         return self.nearest(coordinates).square() - (coordinates.square() * self.overall_precisions).sum(1)

@@ -80,8 +80,9 @@ def compare(scorer: OODScorer, test: ScoreTable | None, sets: Mapping[str, Score
                 )
 
     threshold = scorer.threshold if scorer.is_calibrated else np.inf
-    rows = fused.get("", (None, {}))
-    return Comparison(scorer.keys, metrics, rows[0], rows[1], threshold)
+    if not fused:
+        return Comparison(scorer.keys, metrics, None, {}, threshold)
+    return Comparison(scorer.keys, metrics, *fused[""], threshold)
 
 
 def _prefixed(prefix: str, values: Mapping[str, float]) -> dict[str, float]:

@@ -16,7 +16,8 @@ def hash_keys(indices: Tensor, seed: int = 0) -> Tensor:
 class Sample:
     """The rows with the smallest keys, on the CPU: at most `size`, or with `class_size` an equal share per class."""
 
-    def __init__(self, width: int, size: int, class_size: int | None = None) -> None:
+    def __init__(self, width: int, size: int, class_size: int | None = None, leading: int | None = None) -> None:
+        self.leading = leading or width  # the columns whose contents order the rows
         self.size, self.class_size = size, class_size
         self.keys = torch.zeros(0, dtype=torch.long)
         self.labels = torch.zeros(0, dtype=torch.long)
@@ -55,6 +56,7 @@ class Sample:
             chosen = chosen[self.keys[chosen].argsort()]
         else:
             direction = hash_keys(torch.arange(self.store.shape[1])).double()
+            direction[self.leading :] = 0
             projections = torch.cat([self.store[slots].double() @ direction for slots in self.slots[chosen].split(512)])
             chosen = chosen[projections.argsort()][hash_keys(torch.arange(len(chosen))).argsort()]
         return self.store[self.slots[chosen]], self.labels[chosen]

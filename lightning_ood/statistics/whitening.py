@@ -55,7 +55,7 @@ class LowRankWhitening(Fitted):
         return centred * self.tail_scale + inside @ self.basis.T
 
     def pull_back(self, directions: Tensor) -> Tensor:
-        return self(directions.float())  # the map is symmetric
+        return self(directions.float()).to(directions.dtype)  # the map is symmetric
 
 
 Whitening = CholeskyWhitening | LowRankWhitening

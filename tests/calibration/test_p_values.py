@@ -2,12 +2,12 @@ import pytest
 import torch
 from scipy.stats import beta
 from sklearn.linear_model import LogisticRegression
-from tests.kit import blobs
 
 from lightning_ood import OODScorer
 from lightning_ood.calibration.conformal import p_values, realised_rate, rows_needed
 from lightning_ood.calibration.supervised import PENALTY, logistic_weights
 from lightning_ood.detectors import DIME
+from tests.kit import blobs
 
 
 def features(rows, seed, shift=0.0):
@@ -53,7 +53,7 @@ def test_the_rate_changes_without_a_refit_and_too_few_rows_are_said():
     scorer.calibrate([features(50, 1), features(49, 2)])
     for rate in (0.01, 0.05, 0.3):
         scorer.false_alarm_rate = rate
-        result = scorer(features(2000, 3))
+        result = scorer(features(2000, 3, shift=1))
         assert torch.equal(result.is_ood, result.p_value <= rate)
         assert torch.equal(result.is_ood, result.score > scorer.threshold)
         assert result.is_ood.any()

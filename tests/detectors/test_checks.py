@@ -5,7 +5,6 @@ import io
 import pytest
 import torch
 from scipy.stats import spearmanr
-from tests.kit import blobs
 from torch import nn
 
 from lightning_ood import OODScorer
@@ -21,6 +20,7 @@ from lightning_ood.detectors import (
 )
 from lightning_ood.detectors.base import RERUNS
 from lightning_ood.statistics import FitError, scatter
+from tests.kit import blobs
 
 WIDTH = 24
 OURS = {name: kind for name, kind in Detector.by_name.items() if kind.__module__.startswith("lightning_ood")}
@@ -92,7 +92,7 @@ def test_batch_size_and_order_do_not_matter(name):
 @every_detector
 @pytest.mark.parametrize("scale", [1e-4, 1e4])
 def test_scaling_changes_no_ranking(name, scale):
-    rows = torch.cat([data(80, 1)[0], far(20, 1)])
+    rows = torch.cat([data(80, 1)[0], data(20, 2)[0] + torch.randn(20, WIDTH)])
     plain, scaled = fit(name, *data(400)), fit(name, *data(400), scale=scale)
     assert spearmanr(plain(features(rows)).score, scaled(features(rows, scale)).score).statistic > 0.999
 

@@ -2,11 +2,11 @@
 
 import pytest
 import torch
-from tests.kit import Classifier, Tagger, blob_loader, blobs, fitted, loader, predicted, tagged, trainer_with
 from torch import nn
 
 from lightning_ood import OODGuard, OODMonitorCallback
 from lightning_ood.detectors import DeepMahalanobis, MCDropout
+from tests.kit import Classifier, Tagger, blob_loader, blobs, fitted, loader, predicted, tagged, trainer_with
 
 
 def test_deep_mahalanobis_equals_its_formula_under_inference_mode():

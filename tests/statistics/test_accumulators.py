@@ -3,12 +3,12 @@ import sys
 import numpy as np
 import pytest
 import torch
-from tests.kit import run_python
 
 from lightning_ood.statistics import LayerStatistics, Need
 from lightning_ood.statistics import layer as layer_module
 from lightning_ood.statistics.sample import Sample, hash_keys
 from lightning_ood.statistics.scatter import SKETCH_RANK, SketchedScatter
+from tests.kit import run_python
 
 CPU = torch.device("cpu")
 
