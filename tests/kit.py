@@ -71,10 +71,12 @@ def tiny_bert():
 def text_batches(rows, steps=9):
     from transformers import BatchEncoding
 
-    return as_loader([
-        BatchEncoding({"input_ids": ids, "attention_mask": (ids > 0).long(), "labels": ids[:, 0] % 3})
-        for ids in sentences(rows, steps).split(16)
-    ])
+    return as_loader(
+        [
+            BatchEncoding({"input_ids": ids, "attention_mask": (ids > 0).long(), "labels": ids[:, 0] % 3})
+            for ids in sentences(rows, steps).split(16)
+        ]
+    )
 
 
 class Classifier(L.LightningModule):
@@ -164,7 +166,9 @@ def fitted(model=None, train=None, validation=None, trainer_options=None, **argu
 
 
 def predicted(trainer, model, data, key="ood_score", **options):
-    return torch.cat([batch[key] for batch in trainer.predict(model, as_loader(data) if isinstance(data, list) else data, **options)])
+    return torch.cat(
+        [batch[key] for batch in trainer.predict(model, as_loader(data) if isinstance(data, list) else data, **options)]
+    )
 
 
 def layers_of(monitor):

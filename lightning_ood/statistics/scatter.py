@@ -14,16 +14,29 @@ class DenseScatter:
 
     def __init__(self, width: int, device: torch.device) -> None:
         self.upper = torch.zeros(width, width, dtype=torch.float64, device=device)
+        # While there are fewer rows than columns, their own Gram matrix is the cheaper one to decompose.
+        self.few_rows: Tensor | None = self.upper[:0].clone()
 
     def add(self, rows: Tensor) -> None:
+        self._remember(rows)
         width = len(self.upper)
         panel = max(128, width // 8)
+        # As a batch of two halves, the products of narrow panels keep two threads busier.
+        halves = rows.unflatten(0, (2, -1)) if len(rows) % 2 == 0 and len(rows) >= 1024 else rows[None]
         for start in range(0, width, panel):
-            self.upper[start : start + panel, start:] += rows[:, start : start + panel].T @ rows[:, start:]
+            product = halves[:, :, start : start + panel].mT @ halves[:, :, start:]
+            self.upper[start : start + panel, start:] += product.sum(0)
 
     def merge(self, other: "Scatter") -> None:
         assert isinstance(other, DenseScatter)
+        self._remember(other.few_rows)
         self.upper += other.upper.to(self.upper.device)
+
+    def _remember(self, rows: Tensor | None) -> None:
+        if rows is None or self.few_rows is None or len(self.few_rows) + len(rows) > 0.75 * len(self.upper):
+            self.few_rows = None
+        else:
+            self.few_rows = torch.cat([self.few_rows, rows.to(self.upper)])
 
     @property
     def trace(self) -> float:
@@ -36,6 +49,8 @@ class DenseScatter:
         return basis.T @ self.covariance(1) @ basis
 
     def spectrum(self, count: float) -> Spectrum:
+        if self.few_rows is not None:
+            return Spectrum.of_rows(self.few_rows, count)
         return Spectrum.of_matrix(self.covariance(count))
 
 

@@ -140,7 +140,10 @@ def test_vision_transformers(kind):
     model = TextClassifier(getattr(transformers, f"{kind}ForImageClassification")(config))
     batches = [dict(zip(["pixel_values", "labels"], images(32, (3, 8, 8)), strict=True)) for _ in range(5)]
     trainer, _, monitor = fitted(
-        model, as_loader(batches[:3]), as_loader(batches[3:]), ood_dataloaders=[{"pixel_values": torch.ones(9, 3, 8, 8)}]
+        model,
+        as_loader(batches[:3]),
+        as_loader(batches[3:]),
+        ood_dataloaders=[{"pixel_values": torch.ones(9, 3, 8, 8)}],
     )
     *stages, head, _ = monitor.fits()[0].plan.taps
     assert head.name == "net.classifier:input"
