@@ -141,7 +141,7 @@ class KernelDetector(SubspaceDetector, abstract=True):
     def project(self, statistics: LayerStatistics, layer: LayerStatistics) -> KernelProjection:
         gamma = (self.gamma_scale or 1.0) * layer.shared("gamma", lambda: median_gamma(layer.sample))
         spectrum = statistics.shared(("kernel", gamma), lambda: KernelSpectrum.of_rows(statistics.sample, gamma))
-        return KernelProjection(spectrum, self.rank or 128)
+        return KernelProjection(spectrum, self.rank or 128, statistics.sample)
 
 
 class KPCAResidual(KernelDetector):

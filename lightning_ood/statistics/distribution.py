@@ -26,13 +26,14 @@ class Distribution:
         self._whitenings: dict[tuple[bool, float], Whitening] = {}
 
     def update(self, rows: Tensor, labels: Tensor) -> None:
+        """Add rows, overwriting them."""
         known = labels >= 0
         for labelled in known.unique().tolist():
             chosen = known == labelled
             part_rows, part_labels = (rows, labels) if chosen.all() else (rows[chosen], labels[chosen])
-            centred = self._part(labelled).update(part_rows, part_labels.clamp_min(0))
+            self._part(labelled).update(part_rows, part_labels.clamp_min(0))
             if labelled and self.class_scatters:
-                self.class_scatters.add(centred, part_labels)
+                self.class_scatters.add(part_rows, part_labels)
 
     def merge(self, other: "Distribution") -> None:
         for labelled, part in other._parts.items():

@@ -31,7 +31,7 @@ class Need(enum.Flag):
     SAMPLE = enum.auto()  # statistics.sample
     CLASS_SAMPLE = enum.auto()  # statistics.class_samples()
     CLASS_COVARIANCES = enum.auto()  # statistics.class_factors()
-    CLASSES = enum.auto()  # labels are required, not merely used where they exist
+    CLASSES = enum.auto()  # labels are required; statistics.moments.classes
     LOGITS = enum.auto()  # runs on the logits in place of an embedding
     HEAD = enum.auto()  # runs on what enters the linear head; statistics.head
     DROPOUT = enum.auto()  # reruns the model with dropout on
@@ -76,7 +76,7 @@ class LayerStatistics:
             size = min(2**16, CLASS_SAMPLE_BYTES // (4 * width))
             self._samples[Need.CLASS_SAMPLE] = Sample(width, size, class_size=sample_size)
         self.gathers = bool(self._samples or needs & (Need.MOMENTS | Need.NORMALIZED_MOMENTS))
-        self._block_size = 4096 if width <= MAX_DENSE_WIDTH else SKETCH_RANK
+        self._block_size = SKETCH_RANK if width > MAX_DENSE_WIDTH else 8192 if width > 1024 else 4096
         self._block: Tensor | None = None
         self._pending: list[tuple[Tensor, Tensor]] = []  # the labels and indices of the block's rows
         self._filled = 0
@@ -118,12 +118,14 @@ class LayerStatistics:
         for sample in self._samples.values():
             sample.update(rows, labels, hash_keys(indices))
         # Float64 where it is cheap, and where so few rows leave the covariance singular that rounding would show.
-        if self.width <= 256 or self.count < min(2 * self.width, self._block_size):
+        if self.width <= 256 or self.count < min(1.25 * self.width, self._block_size):
             rows = rows.double()
-        if Need.MOMENTS in self.needs:
-            self.moments.update(rows, labels.to(self.device))
+        labels = labels.to(self.device)
         if Need.NORMALIZED_MOMENTS in self.needs:
-            self.normalized_moments.update(unit_length(rows), labels.to(self.device))
+            self.normalized_moments.update(unit_length(rows), labels)
+        if Need.MOMENTS in self.needs:
+            by_class = self.needs & (Need.CLASSES | Need.CLASS_COVARIANCES)
+            self.moments.update(rows, labels if by_class else torch.full_like(labels, -1))
 
     def merge(self, other: "LayerStatistics") -> None:
         self.count += other.count

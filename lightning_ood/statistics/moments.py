@@ -25,25 +25,23 @@ class Moments:
     def mean(self) -> Tensor:
         return self.counts @ self.means / self.count
 
-    def update(self, rows: Tensor, labels: Tensor) -> Tensor:
-        """Add rows (n, p). Returns rows whose outer products are what each adds to its class's scatter."""
+    def update(self, rows: Tensor, labels: Tensor) -> None:
+        """Add rows (n, p). They are overwritten with rows whose outer products each adds to its class's scatter."""
         slots = self._slots(labels, rows)
+        added = torch.bincount(slots, minlength=len(self.labels)).double()
+        total = self.counts + added
         # Centring on the running means first keeps the float32 sums small, however far the features are offset.
         pivots = self.means.to(rows.dtype)
-        centred = pivots.index_select(0, slots)
-        torch.sub(rows, centred, out=centred)
-        added = torch.bincount(slots, minlength=len(pivots)).double()
-        offsets = torch.zeros_like(pivots).index_add_(0, slots, centred).double() / added.clamp_min(1)[:, None]
-        gaps = offsets + (pivots - self.means)
-        total = self.counts + added
+        _subtract(rows, pivots, slots)
+        offsets = rows.sum(0, True) if len(pivots) == 1 else torch.zeros_like(pivots).index_add_(0, slots, rows)
+        offsets /= added.clamp_min(1).to(rows.dtype)[:, None]
+        gaps = (pivots - self.means).to(rows.dtype).add_(offsets)
         # Centred a fraction √(n_old / n_total) of the gap short of their mean, the new rows' outer products already
         # hold Chan's correction, so it needs no product of its own.
-        shifts = offsets - (self.counts / total).sqrt()[:, None] * gaps
-        centred -= shifts.to(rows.dtype).index_select(0, slots)
-        self.scatter.add(centred)
-        self.means += gaps * (added / total)[:, None]
+        _subtract(rows, offsets.addcmul_(gaps, -(self.counts / total).sqrt().to(rows.dtype)[:, None]), slots)
+        self.scatter.add(rows)
+        self.means += gaps.mul_((added / total).to(rows.dtype)[:, None])
         self.counts = total
-        return centred
 
     def merge(self, other: "Moments") -> Tensor:
         """Add another's rows. Returns, per class of `other`, the row whose outer product is Chan's correction."""
@@ -78,6 +76,16 @@ class Moments:
             self.counts = self.counts.new_zeros(len(known)).index_copy_(0, old, self.counts)
             self.labels = known
         return slots
+
+
+def _subtract(rows: Tensor, table: Tensor, slots: Tensor) -> None:
+    """rows -= table[slots], in pieces that stay in a CPU's cache."""
+    if len(table) == 1:
+        rows -= table
+        return
+    size = max(1, 2**18 // rows.shape[1]) if rows.is_cpu else len(rows)
+    for piece, piece_slots in zip(rows.split(size), slots.split(size), strict=True):
+        piece -= table.index_select(0, piece_slots)
 
 
 class ClassScatters:

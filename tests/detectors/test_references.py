@@ -122,8 +122,11 @@ def kpca_residual(x, q):
 def kpca_gaussian(x, q):
     kpca = kernel_pca(x)
     inside = np.min([gaussian(kpca.transform(x[label == Y]), kpca.transform(q)) for label in range(3)], axis=0)
-    to_mean = 1 + np.exp(-kpca.gamma * cdist(x, x) ** 2).mean() - 2 * np.exp(-kpca.gamma * cdist(q, x) ** 2).mean(1)
-    return inside + (to_mean - (kpca.transform(q) ** 2).sum(1)) / (kpca.eigenvalues_[-1] / len(x)) / 2
+
+    def outside(rows):
+        return -2 * np.exp(-kpca.gamma * cdist(rows, x) ** 2).mean(1) - (kpca.transform(rows) ** 2).sum(1)
+
+    return inside + np.maximum(outside(q) - np.quantile(outside(x), 0.99), 0) / (kpca.eigenvalues_[-1] / len(x)) / 2
 
 
 REFERENCES = {
@@ -150,6 +153,7 @@ REFERENCES = {
         d.KNN(5),
         lambda x, q: NearestNeighbors(n_neighbors=5).fit(normalize(x)).kneighbors(normalize(q))[0][:, -1],
     ),
+    "nearest of many": (d.KNN(1), lambda x, q: cdist(normalize(q), normalize(x)).min(1)),
     "fdbd": (d.FDBD(), fdbd),
 }
 # Rounding a row of length 1e3 to unit length or to logits costs these more than 1e-3 before any detector sees it.
@@ -181,6 +185,12 @@ def test_float32_blocks_hold_on_wide_ill_conditioned_rows(name):
     detector, reference = REFERENCES[name]
     expected = distance(x, x[:50], labels) if name == "class_mahalanobis" else reference(x, x[:50])
     np.testing.assert_allclose(scores(detector, x, x[:50], y=labels), expected, rtol=1e-3)
+
+
+def test_knn_among_many_rows():
+    x = RANDOM.normal(size=(3000, 20))
+    expected = NearestNeighbors(n_neighbors=3).fit(normalize(x)).kneighbors(normalize(QUERIES))[0][:, -1]
+    np.testing.assert_allclose(scores("knn", x, QUERIES, y=None), expected, rtol=1e-4)
 
 
 def test_pca_gaussian_at_full_rank_is_qda():

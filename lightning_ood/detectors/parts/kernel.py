@@ -68,7 +68,7 @@ class KernelSpectrum(NamedTuple):
 class KernelProjection(Fitted):
     """Kernel principal components."""
 
-    def __init__(self, spectrum: KernelSpectrum, rank: int) -> None:
+    def __init__(self, spectrum: KernelSpectrum, rank: int, rows: Tensor) -> None:
         super().__init__()
         # Components far below the first need weights so large that float32 kernel values cannot carry them.
         kept = min(
@@ -79,16 +79,21 @@ class KernelProjection(Fitted):
         self.centre, self.centre_norm = spectrum.centre, spectrum.centre_norm
         self.tail_variance = float(spectrum.values[kept - 1])
         self.tail_constant = (rank - kept) * math.log(2 * math.pi * self.tail_variance)
+        self.reach = float(self._split(rows[-LANDMARKS:])[1].quantile(0.99))
 
-    def forward(self, z: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the coordinates (n, k), and the negative log-likelihood of what they leave out.
-
-        All far points share one set of coordinates, which may be likely. The second term is what exposes them.
-        """
+    def _split(self, z: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the coordinates, and the squared distance to the subspace in the kernel's own space."""
         similarity = self.kernel(z)
         coordinates = linear(similarity, self.components, self.offsets)
-        outside = 1 + self.centre_norm - 2 * (similarity * self.centre).sum(1) - coordinates.square().sum(1)
-        return coordinates, (outside.clamp_min(0) / self.tail_variance + self.tail_constant) / 2
+        return coordinates, 1 + self.centre_norm - 2 * (similarity * self.centre).sum(1) - coordinates.square().sum(1)
+
+    def forward(self, z: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the coordinates (n, k), and a cost for lying farther off the subspace than 99% of the rows do.
+
+        All far points share one set of coordinates, which may be likely. The cost is what exposes them.
+        """
+        coordinates, outside = self._split(z)
+        return coordinates, ((outside - self.reach).clamp_min(0) / self.tail_variance + self.tail_constant) / 2
 
 
 class PreImageResidual(Fitted):

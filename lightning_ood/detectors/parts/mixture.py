@@ -10,7 +10,8 @@ from ...statistics.layer import ClassRows
 
 def fit_mixture(rows: Tensor, max_components: int) -> list[ClassRows]:
     """Add components to the mixture of rows (n, k) for as long as BIC falls."""
-    rows = rows.double()
+    centre = rows.mean(0)
+    rows = rows - centre
     count, width = rows.shape
     best = rows.new_ones(1, count)
     most = min(max_components, count // (width + 1))
@@ -24,7 +25,7 @@ def fit_mixture(rows: Tensor, max_components: int) -> list[ClassRows]:
             best, likelihood = weights, improved
     means = best @ rows / best.sum(1, keepdim=True)
     return [
-        ClassRows(float(weights.sum()), mean, ((rows - mean) * weights.sqrt()[:, None]).float())
+        ClassRows(float(weights.sum()), mean + centre, ((rows - mean) * weights.sqrt()[:, None])[weights > 0])
         for weights, mean in zip(best, means, strict=True)
     ]
 
@@ -41,15 +42,20 @@ def _maximise(rows: Tensor, weights: Tensor) -> tuple[Tensor, float]:
 
 def _expectation(rows: Tensor, weights: Tensor) -> tuple[Tensor, float]:
     """Fit the components to responsibilities (J, n). Returns new ones, and the log-likelihood up to a constant."""
-    sizes = weights.sum(1, keepdim=True).clamp_min(1e-10)
-    centred = rows - (weights @ rows / sizes)[:, None]  # (J, n, k)
-    covariances = (centred * weights[..., None]).mT @ centred / sizes[..., None]
-    covariances.diagonal(dim1=1, dim2=2).add_(1e-6 * rows.var(0).mean())
-    factors = torch.linalg.cholesky(covariances)
-    whitened = torch.linalg.solve_triangular(factors.mT, centred, upper=True, left=False)
-    log_determinants = factors.diagonal(dim1=1, dim2=2).log().sum(1, keepdim=True)
-    joint = (sizes / len(rows)).log() - log_determinants - torch.linalg.vector_norm(whitened, dim=2).square() / 2
-    return joint.softmax(0).where(joint > joint.amax(0) - 60, 0), float(joint.logsumexp(0).sum())
+    floor = 1e-6 * torch.linalg.vector_norm(rows).square() / rows.numel()
+    joint = torch.empty_like(weights)
+    for component, own in enumerate(weights):
+        size = own.sum().clamp_min(1e-10)
+        centred = rows - own @ rows / size
+        scaled = centred[own > 0].mul_((own[own > 0] / size).sqrt()[:, None])
+        covariance = (scaled.T @ scaled).double()
+        covariance.diagonal().mul_(1 + 1e-4).add_(floor)  # covers float32 rounding, and rows that are all alike
+        factor = torch.linalg.cholesky(covariance)
+        inverse = torch.linalg.solve_triangular(factor, torch.eye(len(factor)).to(factor), upper=False).float()
+        distances = torch.linalg.vector_norm(centred @ inverse.T, dim=1)
+        joint[component] = (size / len(rows)).log() - factor.diagonal().log().sum() - distances.square() / 2
+    weights = joint.softmax(0)
+    return weights.where(weights > 1e-6, 0), float(joint.logsumexp(0).double().sum())
 
 
 def _k_means(rows: Tensor, components: int) -> Tensor:
@@ -58,7 +64,7 @@ def _k_means(rows: Tensor, components: int) -> Tensor:
     centres = rows[:1]
     for _ in range(components - 1):
         nearest = torch.cdist(rows, centres).amin(1)
-        trials = rows[torch.multinomial(nearest.square().cpu() + 1e-300, 8, replacement=True, generator=generator)]
+        trials = rows[torch.multinomial(nearest.square().cpu().double() + 1e-300, 8, replacement=True, generator=generator)]
         costs = torch.cdist(trials, rows).minimum(nearest).square().sum(1)
         centres = torch.cat([centres, trials[costs.argmin(), None]])
     for _ in range(10):

@@ -1,10 +1,14 @@
 """The distance to the k-th nearest of a fixed set of points."""
 
+import torch
 from torch import Tensor
 from torch.linalg import vector_norm
-from torch.nn.functional import linear
+from torch.nn.functional import linear, pad
 
 from ...fitted import Fitted
+
+
+GROUP = 64
 
 
 class Nearest(Fitted):
@@ -12,12 +16,22 @@ class Nearest(Fitted):
 
     def __init__(self, points: Tensor, k: int = 1) -> None:
         super().__init__()
-        self.points, self.k = points, k
-        self.bias = -vector_norm(points, dim=1).square() / 2
+        self.k, self.grouped = k, len(points) >= 8 * GROUP * k
+        padding = -len(points) % GROUP * self.grouped
+        self.points = pad(points, (0, 0, 0, padding))
+        self.bias = pad(-vector_norm(points, dim=1).square() / 2, (0, padding), value=-torch.inf)
 
     def forward(self, z: Tensor) -> Tensor:
         if len(self.points) == 1:
             return vector_norm(z - self.points, dim=1)
         closeness = linear(z, self.points, self.bias)
-        index = closeness.max(1).indices if self.k == 1 else closeness.topk(self.k).indices[:, -1]
+        if not self.grouped:
+            return vector_norm(z - self.points.index_select(0, self._kth(closeness)[:, 0]), dim=1)
+        # Maxima without their indices are far cheaper, and the k nearest lie in the k groups with the largest.
+        groups = closeness.unflatten(1, (-1, GROUP)).amax(2).topk(self.k).indices
+        candidates = (groups[..., None] * GROUP + torch.arange(GROUP, device=z.device)).flatten(1)
+        index = candidates.gather(1, self._kth(closeness.gather(1, candidates)))[:, 0]
         return vector_norm(z - self.points.index_select(0, index), dim=1)
+
+    def _kth(self, closeness: Tensor) -> Tensor:
+        return closeness.max(1, keepdim=True).indices if self.k == 1 else closeness.topk(self.k).indices[:, -1:]
