@@ -15,7 +15,7 @@ from .precision import full_precision
 from .recipe import Assignment, Layer
 from .statistics import Need
 
-CHUNK = 2048  # rows scored at once, which bounds the memory of neighbours and per-class planes
+CHUNK = 512  # rows scored at once, which bounds the memory of neighbours and per-class planes
 
 
 class Scores(NamedTuple):

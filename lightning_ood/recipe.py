@@ -11,14 +11,15 @@ from .detectors import (
     Detector,
     Mahalanobis,
     NormalizedMahalanobis,
+    PCAMixture,
     PCAResidual,
     RegularizedMahalanobis,
-    WhitenedKNN,
 )
 from .detectors.base import LAYOUT, LOGITS_LAYER, is_stage
 from .statistics import Need
 
 SHRINKAGE = 1e-3
+MIXTURE_RANK = 32
 # In standard deviations. A change of appearance is far out when it shows at all, so its group can start from behind,
 # where its noise does not dilute the faint sign of a new class.
 HANDICAPS = {"appearance": 1.0}
@@ -106,9 +107,8 @@ def _for_classifier(stages: list[Layer], layouts: list[Layer], logits: list[Laye
 def _without_classes(stages: list[Layer], layouts: list[Layer]) -> list[Assignment]:
     placed = [Assignment(layer.name, NormalizedMahalanobis(SHRINKAGE), {"all": 1 / len(stages)}) for layer in stages]
     placed += [Assignment(layer.name, _with_norm(layer), {"all": 1 / len(stages)}) for layer in layouts + stages]
-    # Neighbours see clusters that one Gaussian cannot. Their rows are read at every batch, so a narrow layer has them.
-    narrow = [layer for layer in stages if layer.width <= 1024][:1]
-    return placed + [Assignment(layer.name, WhitenedKNN(1), {"all": 1.0}) for layer in narrow]
+    # A mixture sees clusters that one Gaussian cannot. Neighbours would too, but would store training rows.
+    return [*placed, Assignment(stages[0].name, PCAMixture(rank=MIXTURE_RANK), {"all": 0.75})]
 
 
 def _with_norm(layer: Layer) -> Detector:

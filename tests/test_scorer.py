@@ -110,10 +110,18 @@ def test_the_default_goes_without_a_dead_layer():
 
 
 def test_neighbours_are_not_scaled_on_their_own_rows():
-    scorer = OODScorer(["whitened_knn", "mahalanobis"], sample_size=1400)
+    scorer = OODScorer(["knn", "mahalanobis"], sample_size=1400)
     scorer.update({"z": torch.randn(5200, 8)})
     scorer.finalize()
     scorer.calibrate({"z": torch.randn(100, 8)})
     scores = scorer({"z": torch.randn(1000, 8)}).score
     assert abs(scores.mean()) < 0.6
     assert 0.7 < scores.std() < 1.3
+
+
+@pytest.mark.parametrize("labels", [None, torch.arange(3000) % 3])
+def test_the_default_stores_no_training_rows(labels):
+    scorer = OODScorer()
+    scorer.update({"input": torch.randn(3000, 8), "hidden": torch.randn(3000, 16)}, labels)
+    scorer.finalize()
+    assert all(len(buffer) < 200 for buffer in scorer.learned.bank.buffers())

@@ -1,7 +1,6 @@
 """Speed and memory as ratios to peers, or to the same work without a monitor. Usage: speed.py [section ...]"""
 
 import logging
-import resource
 import subprocess
 import sys
 import tempfile
@@ -14,6 +13,7 @@ import lightning as L
 import numpy as np
 import torch
 from backbones import BiLSTMTagger, Classifier, Regressor, ResNet8, WineMLP
+from harness import quiet_trainer as trainer
 from pytorch_ood import detector as peers
 from sklearn.decomposition import PCA, KernelPCA
 from sklearn.metrics import average_precision_score, roc_auc_score
@@ -22,7 +22,7 @@ from timing import Embeddings, overhead, race, seconds, speed_up, streamed
 from torch.utils.data import DataLoader, TensorDataset
 from torchvision.models import resnet50
 
-from lightning_ood import OODGuard, OODMetrics, OODMonitorCallback, OODScorer
+from lightning_ood import OODGuard, OODMetrics, OODMonitorCallback
 from lightning_ood.detectors import Detector, KPCAGaussian, KPCAMixture, KPCAResidual, Need, PCAMixture, ViM
 from lightning_ood.integration.checkpoints import add_state
 
@@ -31,18 +31,13 @@ def only(scorer, rows):
     return next(iter(scorer.raw_scores({"z": rows}).values()))
 
 
-def trainer(*callbacks, **options):
-    quiet = {
-        "logger": False,
-        "enable_progress_bar": False,
-        "enable_model_summary": False,
-        "enable_checkpointing": False,
-    }
-    return L.Trainer(callbacks=list(callbacks), devices=1, **quiet | options)
-
-
 def loader(*tensors, batch_size):
     return DataLoader(TensorDataset(*tensors), batch_size)
+
+
+def repeated(scorer, rows):
+    for _ in range(20):
+        only(scorer, rows)
 
 
 def core():
@@ -59,9 +54,7 @@ def core():
         speed_up(f"fit `dime`, 50,000 rows, {width:,} wide", *race(svd, partial(streamed, "dime", rows, labels)), 4)
         scorer, batch = fit(), rows[:256]
         # Ours runs 20 times in a row, as it would over a data set.
-        theirs, ours = race(
-            partial(peer.predict_features, batch), lambda: [only(scorer, batch) for _ in range(20)], repeats=repeats
-        )  # noqa: B023
+        theirs, ours = race(partial(peer.predict_features, batch), partial(repeated, scorer, batch), repeats=repeats)
         speed_up(f"score 256 rows, {size}", theirs, ours / 20, target)
 
 
@@ -203,16 +196,6 @@ def training():
     overhead("a training step, ResNet-8, batch 32", *map(np.median, steps.times), 1.01)
 
 
-def peak_memory(rows, width=512, detectors=None):
-    """Run by `memory` in a process of its own."""
-    source, scorer = Embeddings(width, 1000), OODScorer(detectors)
-    for _ in range(rows // 1000):
-        z, labels = source.draw(1000)
-        scorer.update({"z": z}, labels)
-    scorer.finalize()
-    print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024))
-
-
 def python(code):
     return subprocess.run(
         [sys.executable, "-c", code], cwd=Path(__file__).parent, capture_output=True, text=True, check=True
@@ -221,7 +204,7 @@ def python(code):
 
 def memory():
     def peak(*arguments):
-        return int(python(f"from speed import peak_memory; peak_memory{arguments}"))
+        return int(python(f"from timing import peak_memory; peak_memory{arguments}"))
 
     def megabytes(value):
         return f"{value / 1e6:.0f} MB"
@@ -230,9 +213,8 @@ def memory():
         "peak memory of the default fit, 500,000 rows against 50,000", peak(50_000), peak(500_000), 1.05, megabytes
     )
     both = peak(100_000, 2048, ["class_pca_residual", "pca_gaussian"])
-    print(
-        f"| peak memory of `class_pca_residual` and `pca_gaussian`, 1,000 classes, 2,048 wide | | {megabytes(both)} | | under 4 GB |"
-    )
+    work = "peak memory of `class_pca_residual` and `pca_gaussian`, 1,000 classes, 2,048 wide"
+    print(f"| {work} | | {megabytes(both)} | | under 4 GB |")
 
 
 def small():

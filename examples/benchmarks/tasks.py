@@ -31,7 +31,6 @@ class Task:
     validation: DataLoader
     test: DataLoader
     ood: dict[str, DataLoader]
-    layers: dict[str, str] | None = None  # None leaves the choice to the monitor
 
 
 def fashion_task(sources: Sources) -> Task:
@@ -82,7 +81,6 @@ def tagging_task(sources: Sources) -> Task:
         Classifier(BiLSTMTagger(len(words) + 2, len(tags))),
         *(loader(split) for split in (train, validation, test)),
         ood={name: loader(rows, tagged=False) for name, rows in ood.items()},
-        layers={"net.fc:input": "token"},
     )
 
 

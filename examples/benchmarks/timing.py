@@ -2,9 +2,11 @@
 
 import contextlib
 import io
+import re
 import statistics
 import time
 from collections.abc import Callable
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -62,3 +64,13 @@ def streamed(detector: object, rows: Tensor, labels: Tensor, **options: object) 
         scorer.update({"z": batch}, classes)
     scorer.finalize()
     return scorer
+
+
+def peak_memory(rows: int, width: int = 512, detectors: list[str] | None = None) -> None:
+    """Fit 1,000 classes and print the process's peak in bytes. Linux only: `ru_maxrss` would count the parent's."""
+    source, scorer = Embeddings(width, 1000), OODScorer(detectors)
+    for _ in range(rows // 1000):
+        z, labels = source.draw(1000)
+        scorer.update({"z": z}, labels)
+    scorer.finalize()
+    print(1024 * int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]))

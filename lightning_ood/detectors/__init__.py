@@ -6,7 +6,7 @@ from .class_pca_residual import ClassPCAResidual
 from .deep_mahalanobis import DeepMahalanobis
 from .dime import DIME, DWithin
 from .fdbd import FDBD
-from .knn import KNN, WhitenedKNN
+from .knn import KNN
 from .logits import GEN, Energy, MaxSoftmax
 from .mahalanobis import ClassMahalanobis, Mahalanobis, NormalizedMahalanobis
 from .mc_dropout import MCDropout
@@ -41,5 +41,4 @@ __all__ = [
     "RegularizedMahalanobis",
     "RelativeMahalanobis",
     "ViM",
-    "WhitenedKNN",
 ]

@@ -24,30 +24,12 @@ class KNN(Detector):
         self.k = k
 
     def fit(self, statistics: LayerStatistics) -> None:
-        rows = self.place(statistics.sample)
+        rows = unit_length(statistics.sample)
         k = self.k or max(1, round(len(rows) / 1000))
         if k > len(rows):
             raise FitError(f"k={k} is more than the {len(rows)} sampled rows. Lower k")
-        self.centre = rows.mean(0)
-        self.nearest = Nearest(rows - self.centre, k)
-
-    def place(self, z: Tensor) -> Tensor:
-        """Map rows into the space in which distances are taken."""
-        return unit_length(z)
+        self.mean = rows.mean(0)
+        self.nearest = Nearest(rows - self.mean, k)
 
     def forward(self, z: Tensor) -> Tensor:
-        return self.nearest(self.place(z) - self.centre)
-
-
-class WhitenedKNN(KNN):
-    """The same under the Mahalanobis metric, which keeps the length of z and needs no common unit for its features."""
-
-    name = "whitened_knn"
-    needs = Need.SAMPLE | Need.MOMENTS
-
-    def fit(self, statistics: LayerStatistics) -> None:
-        self.mean, self.whitening = statistics.moments.mean, statistics.moments.whitening(False, 1e-3)
-        super().fit(statistics)
-
-    def place(self, z: Tensor) -> Tensor:
-        return self.whitening(z - self.mean)
+        return self.nearest(unit_length(z) - self.mean)

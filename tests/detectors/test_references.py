@@ -87,11 +87,6 @@ def regularized(x, q):
     )
 
 
-def whitened_knn(x, q):
-    covariance = np.cov(x.T, bias=True)
-    return cdist(q, x, "mahalanobis", VI=np.linalg.inv(covariance + 1e-3 * covariance.trace() / 20 * np.eye(20))).min(1)
-
-
 def vim(x, q):
     origin = -np.linalg.pinv(W.astype(float)) @ B
     basis = uncentred_basis(x - origin, 8)
@@ -148,7 +143,6 @@ REFERENCES = {
     ),
     "kpca_residual": (d.KPCAResidual(10), kpca_residual),
     "kpca_gaussian": (d.KPCAGaussian(10), kpca_gaussian),
-    "whitened_knn": (d.WhitenedKNN(1), whitened_knn),
     "knn": (
         d.KNN(5),
         lambda x, q: NearestNeighbors(n_neighbors=5).fit(normalize(x)).kneighbors(normalize(q))[0][:, -1],

@@ -122,5 +122,11 @@ def test_without_a_logger_nothing_is_written_and_the_figures_are_at_hand():
 
 
 def test_wandb_is_imported_only_with_its_logger():
-    script = "import sys; from tests.kit import *; t, m, _ = fitted(); t.test(m, blob_loader(9)); print('wandb' in sys.modules)"
+    script = """
+import sys
+from tests.kit import *
+trainer, model, _ = fitted()
+trainer.test(model, blob_loader(9))
+print("wandb" in sys.modules)
+"""
     assert run_python("-c", script).stdout.endswith("False\n")

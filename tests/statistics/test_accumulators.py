@@ -81,18 +81,17 @@ def test_the_sketch_keeps_the_exact_total_and_the_leading_spectrum():
     np.testing.assert_allclose(values[:100], exact[:100], rtol=1e-3)
 
 
-@pytest.mark.skipif(not sys.platform.startswith("linux"), reason="reads ru_maxrss in kilobytes")
+@pytest.mark.skipif(not sys.platform.startswith("linux"), reason="reads /proc")
 def test_a_flattened_layer_of_16384_fits_in_under_a_gigabyte():
     script = """
-import resource, torch
+import torch
 from lightning_ood import OODScorer
-before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 basis, scorer = torch.randn(20, 16384), OODScorer("dime")
 for _ in range(12):
     scorer.update({"wide": torch.randn(128, 20) @ basis + 0.01 * torch.randn(128, 16384)})
 scorer.finalize()
 inside, outside = scorer.raw_scores({"wide": torch.stack([basis[0], torch.randn(16384)])})["wide/dime"]
 assert inside < 1 and outside > 100
-print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before)
+print(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
 """
-    assert int(run_python("-c", script).stdout) < 750_000
+    assert int(run_python("-c", script).stdout) < 970_000  # kB, torch included

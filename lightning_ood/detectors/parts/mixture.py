@@ -64,7 +64,9 @@ def _k_means(rows: Tensor, components: int) -> Tensor:
     centres = rows[:1]
     for _ in range(components - 1):
         nearest = torch.cdist(rows, centres).amin(1)
-        trials = rows[torch.multinomial(nearest.square().cpu().double() + 1e-300, 8, replacement=True, generator=generator)]
+        trials = rows[
+            torch.multinomial(nearest.square().cpu().double() + 1e-300, 8, replacement=True, generator=generator)
+        ]
         costs = torch.cdist(trials, rows).minimum(nearest).square().sum(1)
         centres = torch.cat([centres, trials[costs.argmin(), None]])
     for _ in range(10):

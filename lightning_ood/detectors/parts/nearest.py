@@ -7,7 +7,6 @@ from torch.nn.functional import linear, pad
 
 from ...fitted import Fitted
 
-
 GROUP = 64
 
 
