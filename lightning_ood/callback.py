@@ -11,7 +11,6 @@ from lightning.pytorch.utilities import rank_zero_warn
 from typing_extensions import override
 
 from .calibration.drift import DriftAlarm
-from .calibration.table import ScoreTable
 from .capture.hooks import Capture, require_functions
 from .capture.layers import as_layers, check_names
 from .capture.plan import Functions
@@ -25,7 +24,6 @@ from .integration.launching import Mailbox, check_trainer, run_standalone
 from .integration.loaders import check_loader
 from .integration.passes import Passes
 from .reporting.reporter import Reporter
-from .reporting.tables import plan_text
 from .reporting.tally import AnomalousRow, Tally
 from .runner import Runner
 from .scorer import OODScorer, check_rate
@@ -223,34 +221,27 @@ class OODMonitorCallback(Callback):
 
     @override
     def on_test_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._start_scoring(trainer, pl_module, "test")
         live.extend_test_results(trainer, partial(self._finish_test, trainer))
 
     @override
     def on_test_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
-        assert self._live
-        self._live.next_batch(batch_idx, dataloader_idx)
+        self._scoring(trainer, pl_module).next_batch(batch_idx, dataloader_idx)
 
     on_predict_batch_start = on_test_batch_start
 
     @override
     def on_test_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        assert self._live
-        self._results = self._reporter.test(trainer, self.scorer, self._live.totals(), self._score_ood_sets(self._live))
-
-    @override
-    def on_predict_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._start_scoring(trainer, pl_module, "predict")
+        scoring = self._scoring(trainer, pl_module)
+        self._results = self._reporter.test(trainer, self.scorer, scoring.totals(), scoring.score_sets(self._loaders))
 
     @override
     def on_predict_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        assert self._live
-        scorer = self.scorer
+        scoring, scorer = self._scoring(trainer, pl_module), self.scorer
         identity = scorer.is_calibrated and (self.fits()[0].fingerprint, scorer.threshold)
-        sets = self._score_ood_sets(self._live) if identity and identity != self._compared else {}
-        self._reporter.predict(trainer, scorer, self._live.totals(), sets)
+        sets = scoring.score_sets(self._loaders) if identity and identity != self._compared else {}
+        self._reporter.predict(trainer, scorer, scoring.totals(), sets)
         self._compared = identity
 
     @override
@@ -263,22 +254,16 @@ class OODMonitorCallback(Callback):
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self._stop(trainer)
 
-    def _check_settings(self, trainer: Trainer, module: LightningModule, training_batch: Any) -> None:
-        """Try on one batch of each loader all that the end of the fit will do."""
-        fitter, loaders = self._keeper.fitter(trainer, module), self._loaders
+    def _check_settings(self, trainer: Trainer, module: LightningModule, training_batches: list) -> None:
+        fitter = self._keeper.fitter(trainer, module)
+        data = self._loaders.for_training(trainer, module)
         with fitter.passes.isolated():
-            own, data = loaders.for_fit(trainer, module), loaders.for_training(trainer, module)
-            plan = (fitter.probe_first(own.fit) if own.fit else fitter.probe(training_batch)).plan
-            later = {"calibration_dataloader": own.calibration, "auxiliary_ood_dataloader": own.auxiliary}
-            for name, sources in (
-                later | {f"the OOD set {key!r}": value for key, value in loaders.given_ood_sets().items()}
-            ).items():
-                fitter.check_runs(plan, sources, name)
+            fitter.check(data, self._loaders.given_ood_sets(), training_batches)
         warn_of_gaps(data, training=True)
 
     def _fit(self, trainer: Trainer, module: LightningModule, data: FitData, paths: list[str]) -> None:
         fit = self._keeper.fit_all(self._keeper.fitter(trainer, module), data, paths, self.state_key)
-        self._report_fit(trainer, fit)
+        self._reporter.fit(trainer, fit)
 
     def _fit_trained(
         self, train: Any, validation: Any, interrupted: bool, trainer: Trainer, module: LightningModule
@@ -293,50 +278,32 @@ class OODMonitorCallback(Callback):
     def _recalibrate(self, loader: Any, trainer: Trainer, module: LightningModule) -> None:
         self._receive()
         data = self._loaders.for_fit(trainer, module, validation=loader)
-        self._report_fit(trainer, self._keeper.recalibrate(trainer, module, data))
+        self._reporter.fit(trainer, self._keeper.recalibrate(trainer, module, data))
         self._mailbox.send(trainer, self._parcel)
 
-    def _report_fit(self, trainer: Trainer, fit: Fit) -> None:
-        self._reporter.fit(trainer, fit.scorer)
-        if trainer.is_global_zero:
-            print(
-                plan_text(
-                    fit.plan, fit.scorer.calibration_samples if fit.scorer.is_calibrated else 0, self.false_alarm_rate
-                )
-            )
-
-    def _start_scoring(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
-        fit, refitted = self._keeper.for_live_weights(trainer, module, partial(self._loaders.for_fit, trainer, module))
-        if refitted:
-            self._report_fit(trainer, fit)
-        scorer, flags = fit.scorer, stage == "predict" and self.attach_to_predictions
+    def _scoring(self, trainer: Trainer, module: LightningModule) -> live.LiveScoring:
+        """Start at the first batch and no earlier: the module's own start hooks may swap in other weights."""
+        if self._live:
+            return self._live
+        fit, changed = self._keeper.for_live_weights(trainer, module, partial(self._loaders.for_fit, trainer, module))
+        if changed:
+            self._reporter.fit(trainer, fit)
+        scorer, flags = fit.scorer, trainer.predicting and self.attach_to_predictions
         if flags:
-            scorer.require_calibration()
+            scorer.calibration()
         elif not scorer.is_calibrated:
             rank_zero_warn(
                 "The OOD scorer is not calibrated, so only raw scores are logged. Call monitor.calibrate(…)."
             )
-        alarm = (
-            DriftAlarm.for_scorer(scorer, 0.05 / trainer.world_size)
-            if stage == "predict" and scorer.is_calibrated
-            else None
+        watches_drift = trainer.predicting and scorer.is_calibrated
+        alarm = DriftAlarm.for_scorer(scorer, 0.05 / trainer.world_size) if watches_drift else None
+        tally = Tally(scorer, trainer.testing, alarm, self._reporter.top_rows, self.log_inputs)
+        passes, runner = (
+            Passes(trainer, module, self.functions),
+            Runner(Capture(module, fit.plan, self.functions), scorer),
         )
-        tally = Tally(scorer, stage == "test", alarm, self._reporter.top_rows, self.log_inputs)
-        runner = Runner(Capture(module, fit.plan, self.functions), scorer)
-        self._live = live.LiveScoring(
-            Passes(trainer, module, self.functions), runner, stage, tally, self._reporter.name if flags else None
-        )
-
-    def _score_ood_sets(self, scoring: live.LiveScoring) -> dict[str, ScoreTable]:
-        passes, tables = scoring.passes, {}
-        if sets := self._loaders.ood_sets(passes.trainer, passes.module):
-            with passes.isolated():
-                for name, sources in sets.items():
-                    table = passes.scores(scoring.runner, sources, "OOD set")
-                    if table is None:
-                        raise ValueError(f"The OOD set {name!r} is empty. Give it some rows, or leave it out.")
-                    tables[name] = table
-        return tables
+        self._live = live.LiveScoring(passes, runner, tally, self._reporter.name if flags else None)
+        return self._live
 
     def _finish_test(self, trainer: Trainer) -> dict[str, float]:
         self._reporter.print(trainer)
@@ -356,7 +323,6 @@ class OODMonitorCallback(Callback):
 
     def _receive(self) -> None:
         if parcel := self._mailbox.receive():
-            rate, self._keeper.fits = self.false_alarm_rate, list(map(Fit.from_state, parcel["fits"]))
-            self.false_alarm_rate = rate
+            self._keeper.hold(list(map(Fit.from_state, parcel["fits"])))
             self._reporter.metrics |= parcel["metrics"]
             self._reporter.anomalous = [AnomalousRow(*row) for row in parcel["anomalous"]]

@@ -49,7 +49,7 @@ class OODGuard(nn.Module):
         super().__init__()
         functions = Functions(mask_fn=mask_fn, layers=None if layers is None else as_layers(layers))
         require_functions(fit.plan, functions, extra_passes=False)
-        fit.scorer.require_calibration()
+        fit.scorer.calibration()
         self._fit, self._submodule = fit, submodule
         self.model = _twin(_served_part(model, fit, submodule), {}).eval()
         self._check_weights()

@@ -215,7 +215,7 @@ class OODScorer(nn.Module):
         return self._learned.bank(features, mask, model)
 
     def judge(self, scores: Scores) -> OODResult:
-        score, p_value = self.calibration(scores.rows, None if scores.mask is None else scores.mask.sum(1))
+        score, p_value = self.calibration()(scores.rows, None if scores.mask is None else scores.mask.sum(1))
         result = OODResult(score, p_value, p_value <= self._rate, self._by_key(scores.rows))
         tokens = self._learned.tokens
         if tokens is None or scores.mask is None:
@@ -231,7 +231,7 @@ class OODScorer(nn.Module):
         return self.contributions(scores, None if result.token_mask is None else result.token_mask.sum(1))
 
     def contributions(self, scores: Tensor, lengths: Tensor | None) -> dict[str, Tensor]:
-        fusion, device = self.calibration.fusion, self.device
+        fusion, device = self.calibration().fusion, self.device
         parts = fusion.contributions(scores.to(device), None if lengths is None else lengths.to(device))
         return {self.keys[column]: part for column, part in zip(fusion.columns, parts.unbind(1), strict=True)}
 
@@ -259,11 +259,8 @@ class OODScorer(nn.Module):
     def is_calibrated(self) -> bool:
         return self.learned is not None and self.learned.rows is not None
 
-    @property
     def calibration(self) -> Calibration:
-        return self.require_calibration()
-
-    def require_calibration(self) -> Calibration:
+        """Return the calibration of the rows, or fail with how to get one."""
         rows = self._learned.rows
         if rows is None:
             raise RuntimeError(
@@ -275,12 +272,12 @@ class OODScorer(nn.Module):
     @property
     def calibration_samples(self) -> int:
         """The number of rows that give the p-values."""
-        return len(self.calibration.fused)
+        return len(self.calibration().fused)
 
     @property
     def threshold(self) -> float:
         """Rows with a fused score above this are flagged."""
-        fused = self.calibration.fused
+        fused = self.calibration().fused
         flagged = int((torch.arange(1, len(fused) + 1, dtype=torch.float32) / (len(fused) + 1) <= self._rate).sum())
         return float(fused[-flagged]) if flagged else torch.inf
 

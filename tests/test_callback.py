@@ -229,7 +229,7 @@ def test_tuning_sees_neither_the_ood_sets_nor_a_second_training_pass():
         or chosen["net.2/deep_mahalanobis"].epsilon is not None
     )
     assert first.scorer.calibration_samples == 67
-    assert torch.equal(first.scorer.calibration.fused, run(5).scorer.calibration.fused)
+    assert torch.equal(first.scorer.calibration().fused, run(5).scorer.calibration().fused)
 
 
 def test_statistics_that_would_not_fit_are_refused_at_the_first_batch():

@@ -8,8 +8,8 @@ import pytest
 
 from tests.kit import ROOT, run_python
 
-PAGES = [ROOT / "docs/getting-started.md", ROOT / "README.md"]
-PAGES += sorted(set((ROOT / "docs").glob("*.md")) - set(PAGES))
+FIRST = ROOT / "docs/getting-started.md"
+PAGES = [FIRST, *sorted(set((ROOT / "docs").glob("*.md")) - {FIRST}), ROOT / "README.md"]
 
 
 def test_the_manuals_code_runs():
@@ -36,7 +36,7 @@ def test_the_quickstart(capsys):
     assert found["monitor"].metrics["ood/unseen digits/auroc"] > 0.9
     assert found["batch"]["is_ood"][4:].any()
     folder = re.search(r"figures: (.*)", capsys.readouterr().out)[1]
-    assert len(list(Path(folder).glob("*.png"))) == 4
+    assert {path.stem for path in Path(folder).glob("*.png")} >= {"scores", "curves", "auroc", "explained_variance"}
 
 
 def test_the_tagger_example():

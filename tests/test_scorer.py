@@ -115,7 +115,7 @@ def test_neighbours_are_not_scaled_on_their_own_rows():
     scorer.finalize()
     scorer.calibrate({"z": torch.randn(100, 8)})
     scores = scorer({"z": torch.randn(1000, 8)}).score
-    assert abs(scores.mean()) < 0.6
+    assert 0 < scores.mean() < 1  # the soft maximum of two standardised scores
     assert 0.7 < scores.std() < 1.3
 
 

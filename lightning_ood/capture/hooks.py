@@ -138,6 +138,8 @@ def _dense(value: Any, tap: Tap) -> tuple[Tensor, Tensor | None]:
         return pad_packed_sequence(x, batch_first=True)
     if x.is_nested:
         return x.to_padded_tensor(0.0), torch.tensor([len(row) for row in x.unbind()])
+    if x.ndim == len(tap.shape) - 1:
+        x = x.unsqueeze(tap.batch_axis)  # a batch of one, squeezed
     return x.transpose(0, 1) if tap.batch_axis else x, None
 
 

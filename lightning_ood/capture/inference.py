@@ -21,11 +21,11 @@ _DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d)
 
 
 def infer_plan(
-    model: nn.Module, steps: Mapping[str, Callable[[Any], Any]], batch: Any, functions: Functions, layout: bool
+    model: nn.Module, steps: Mapping[str, Callable[[Any], Any]], batch: Any, functions: Functions, default: bool
 ) -> tuple[Plan, Embeddings]:
     """Work out what to watch, using the first of `steps` that runs the batch. Also returns that batch's embeddings.
 
-    With `layout`, the first feature map is also watched for where it is active.
+    For the `default` detectors, the first feature map is also watched for where it is active.
     """
     step, trace = _trace(model, steps, batch)
     labels, layers = infer_labels(trace, functions), functions.layers
@@ -35,7 +35,7 @@ def infer_plan(
     else:
         taps = named_taps(trace, modules_by_name(model), layers)
 
-    if layout:
+    if default:
         taps = with_layout(taps)
 
     plan = Plan(taps, step, labels=labels, fields=infer_fields(trace), time_major=trace.batch_size[1])
@@ -44,7 +44,7 @@ def infer_plan(
     tokens = any(tap.pooling == "token" for tap in taps)
     if labels and labels.per_token and not tokens:
         plan.labels = None
-    if trace.head and has_logits(trace, labels):
+    if trace.head and has_logits(trace, labels, asked_for=not default):
         _add_logits(plan, trace, tokens)
     _add_mask(plan, trace, functions, automatic=layers is None)
     _add_entry(plan, trace)

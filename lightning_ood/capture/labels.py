@@ -67,15 +67,20 @@ def infer_labels(trace: Trace, functions: Functions) -> LabelSource | None:
     return plausible[0][1] if len(plausible) == 1 else None
 
 
-def has_logits(trace: Trace, labels: LabelSource | None) -> bool:
-    """Whether the head's outputs are class scores, as opposed to, say, several regression targets."""
+def has_logits(trace: Trace, labels: LabelSource | None, asked_for: bool) -> bool:
+    """Whether the head's outputs are class scores, as opposed to, say, several regression targets.
+
+    That takes evidence, or if the user `asked_for` a detector of logits, none to the contrary.
+    """
     shape = head_shape(trace)
     if labels or not shape:
         return bool(shape) and labels is not None and labels.count == shape[-1]
     if any(loss.classifies and loss.width == shape[-1] for loss in trace.losses):
         return True
+    if trace.losses or not asked_for:
+        return False
     targets = (leaf for _, leaf in leaves(trace.batch) if isinstance(leaf, Tensor) and leaf.shape == shape)
-    return not trace.losses and not any(leaf.is_floating_point() and not is_soft(leaf, shape) for leaf in targets)
+    return not any(leaf.is_floating_point() and not is_soft(leaf, shape) for leaf in targets)
 
 
 def read_labels(plan: Plan, functions: Functions, batch: Any) -> Tensor | None:

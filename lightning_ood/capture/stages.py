@@ -10,7 +10,7 @@ from ..detectors.base import LAYOUT
 from .layers import make_tap
 from .plan import Side, Tap
 from .pooling import LAYOUT_CELLS, REDUCTIONS
-from .trace import Call, Trace
+from .trace import Call, Seen, Trace
 
 MAX_POOLED_WIDTH = 2048  # past this, the deviations are left out: a batch of one is bound by the matrices' bytes
 
@@ -22,7 +22,7 @@ def automatic_taps(trace: Trace, per_token: bool) -> list[Tap]:
             "No linear or convolutional module ran on the first batch, so there is no layer to choose. "
             "Pass layers=[…], or a forward_fn that calls the network."
         )
-    blocks = _blocks(trace, head.input.time, head.depth - 1)
+    blocks = _blocks(trace, head.input)
     # A head that is fed tokens flattened into rows has no row per sample, and the last block stands in for its input.
     sequence = bool(blocks and blocks[-1].output and len(blocks[-1].output.shape) == 3)
     flattened = sequence and trace.counts[head.name] == 1 and not _tap(trace, head, "input")
@@ -31,7 +31,7 @@ def automatic_taps(trace: Trace, per_token: bool) -> list[Tap]:
     if per_token:
         return [last_tap]
 
-    weighted = [call for call in trace.calls if call.weighted and call.input and call.input.time < head.input.time]
+    weighted = [call for call in trace.calls if call.bit & head.input.lineage and call.input]
     places: list[tuple[Call, Side]] = []
     if weighted and len(weighted[0].input.shape) == 2:  # type: ignore[union-attr]
         places.append((weighted[0], "input"))
@@ -49,10 +49,12 @@ def automatic_taps(trace: Trace, per_token: bool) -> list[Tap]:
     return [*list(taps.values())[1:], last_tap]
 
 
-def _blocks(trace: Trace, end: int, total: int) -> list[Call]:
+def _blocks(trace: Trace, end: Seen) -> list[Call]:
     """Split the path before the head into the coarsest modules of which none holds over half of its layers."""
     by_depth: dict[int, Call] = {}
-    ended = [call for call in trace.calls if call.output and call.output.time < end and call.depth and call.name]
+    total = end.lineage.bit_count()
+    before = (call for call in trace.calls if call.name and call.depth and call.output and call.output.time < end.time)
+    ended = [call for call in before if call.output and not call.output.lineage & ~end.lineage]  # no teacher, say
     for call in sorted(ended, key=lambda call: call.output.time):  # type: ignore[union-attr]
         # At each depth, the end of the outermost module: after its activation, and outside any residual branch.
         outer = call.level <= by_depth.get(call.depth, call).level
@@ -67,6 +69,9 @@ def _blocks(trace: Trace, end: int, total: int) -> list[Call]:
 
 
 def _tap(trace: Trace, call: Call, side: Side) -> Tap | None:
+    seen, head = call.seen(side), trace.head
+    if seen and not seen.origins and head and head.input and head.input.origins:
+        return None  # it owes nothing to the batch, like a position embedding, whatever its shape suggests
     try:
         tap = make_tap(trace, call, side, "mean")
     except ValueError:

@@ -4,7 +4,8 @@ from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import cached_property, partial, reduce
+from operator import or_
 from typing import Any, NamedTuple
 
 import torch
@@ -31,6 +32,7 @@ class Seen(NamedTuple):
     floating: bool
     packed: bool
     origins: Origins
+    lineage: int  # a bit for each weighted call that it was computed from
     permutations: int  # how many had happened by then
     time: int
     first_seen: int  # the time at which this same tensor first came by
@@ -44,12 +46,17 @@ class Call:
     input: Seen | None
     arguments: dict[int | str, Tensor]  # those with at most two axes, by position or keyword
     output: Seen | None = None
-    depth: int = 0  # how many weighted layers had run when it ended
+    bit: int = 0  # its own in a lineage, if it is weighted
     has_children: bool = False
 
     @property
     def level(self) -> int:
         return self.parent.level + 1 if self.parent else 0
+
+    @property
+    def depth(self) -> int:
+        """How many weighted layers its output has been through."""
+        return self.output.lineage.bit_count() if self.output else 0
 
     @property
     def weighted(self) -> bool:
@@ -66,7 +73,7 @@ class Loss(NamedTuple):
     width: int  # of the prediction's second axis
     target: Origins
     ignored: int
-    time: int
+    lineage: int  # of the prediction
 
 
 @dataclass
@@ -83,13 +90,11 @@ class Trace:
 
     @cached_property
     def head(self) -> Call | None:
-        """The layer that feeds the classification loss, or else the last weighted layer."""
+        """The last weighted layer that feeds the loss, a classification loss first, or else the last of all."""
         weighted = [call for call in self.calls if call.weighted and call.input and call.output]
-        for loss in self.losses:
-            for call in reversed(weighted):
-                assert call.output
-                if loss.classifies and call.output.time <= loss.time and call.output.shape[-1] == loss.width:
-                    return call
+        for loss in sorted(self.losses, key=lambda loss: not loss.classifies):
+            if feeding := [call for call in weighted if call.bit & loss.lineage]:
+                return feeding[-1]
         return weighted[-1] if weighted else None
 
     @cached_property
@@ -127,25 +132,32 @@ def _sequence_axis(call: Call) -> int | None:
     return 0 if call.module.batch_first or call.input.packed else 1
 
 
+def _tensors(value: Any) -> list[Tensor]:
+    return [leaf[0] if isinstance(leaf, PackedSequence) else leaf for _, leaf in leaves(value)]
+
+
 class _Tracer(TorchFunctionMode):
     def __init__(self, trace: Trace) -> None:
         super().__init__()
         self.trace = trace
         self.origins = WeakIdKeyDictionary()
+        self.lineages = WeakIdKeyDictionary()
         self.first_seen = WeakIdKeyDictionary()
         self.stack: list[Call] = []
-        self.permutations = self.time = self.depth = 0
+        self.permutations = self.time = self.weighted = 0
         for path, leaf in leaves(trace.batch):
             self.origins[leaf.data if isinstance(leaf, PackedSequence) else leaf] = frozenset([tuple(path)])
 
     def origins_of(self, value: Any) -> Origins:
-        tensors = (leaf[0] if isinstance(leaf, PackedSequence) else leaf for _, leaf in leaves(value))
-        return frozenset().union(*(self.origins.get(tensor, ()) for tensor in tensors))
+        return frozenset().union(*(self.origins.get(tensor, ()) for tensor in _tensors(value)))
+
+    def lineage_of(self, value: Any) -> int:
+        return reduce(or_, (self.lineages.get(tensor, 0) for tensor in _tensors(value)), 0)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         name = getattr(func, "__name__", "")
-        origins = self.origins_of([args, kwargs])
+        origins, lineage = self.origins_of([args, kwargs]), self.lineage_of([args, kwargs])
         self.permutations += name in _PERMUTING
         if name in _LEAVING_TORCH:
             self.trace.read.append((self.time, origins))
@@ -153,10 +165,12 @@ class _Tracer(TorchFunctionMode):
             classifies = func in (functional.cross_entropy, functional.nll_loss) and args[0].ndim > 1
             width = args[0].shape[1] if classifies else 0
             target = self.origins_of(args[1:2])
-            self.trace.losses.append(Loss(classifies, width, target, kwargs.get("ignore_index", -100), self.time))
+            self.trace.losses.append(
+                Loss(classifies, width, target, kwargs.get("ignore_index", -100), self.lineage_of(args[:1]))
+            )
         result = func(*args, **kwargs)
-        for _, leaf in leaves(args[0] if name == "__setitem__" else result):
-            self.origins[leaf[0] if isinstance(leaf, PackedSequence) else leaf] = origins
+        for tensor in _tensors(args[0] if name == "__setitem__" else result):
+            self.origins[tensor], self.lineages[tensor] = origins, lineage
         return result
 
     def see(self, value: Any) -> Seen | None:
@@ -175,6 +189,7 @@ class _Tracer(TorchFunctionMode):
             tensor.is_floating_point(),
             packed,
             self.origins_of(tensor),
+            self.lineage_of(tensor),
             self.permutations,
             self.time,
             first_seen,
@@ -192,9 +207,12 @@ class _Tracer(TorchFunctionMode):
 
     def leave(self, module: nn.Module, args: tuple, output: Any) -> None:
         call = self.stack.pop()
-        self.depth += call.weighted
+        if call.weighted:
+            call.bit, self.weighted = 1 << self.weighted, self.weighted + 1
+            for tensor in _tensors(output):
+                self.lineages[tensor] = self.lineages.get(tensor, 0) | call.bit
         with torch._C.DisableTorchFunction():
-            call.output, call.depth = self.see(output), self.depth
+            call.output = self.see(output)
 
 
 def trace_step(model: nn.Module, step: Callable[[Any], Any], batch: Any) -> Trace:

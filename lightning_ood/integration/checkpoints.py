@@ -46,9 +46,10 @@ def _io(trainer: Trainer) -> CheckpointIO:
 
 
 def load_weights(trainer: Trainer, module: LightningModule, path: str) -> None:
-    """Load a checkpoint's weights into the module as a fresh process would."""
+    """Load a checkpoint's weights into the module."""
     checkpoint = _read(trainer, path)
-    module.on_load_checkpoint(checkpoint)
+    if checkpoint["state_dict"].keys() != module.state_dict().keys():
+        module.on_load_checkpoint(checkpoint)  # only then: it may also roll the module's other state back
     module.load_state_dict(checkpoint["state_dict"], strict=module.strict_loading)
 
 

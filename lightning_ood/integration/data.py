@@ -18,6 +18,7 @@ class FitData(NamedTuple):
     fit: list[Source]
     calibration: list[Source]
     auxiliary: list[Source]
+    fits_training_loader: bool = False  # whether `fit` is what the Trainer itself is reading
 
 
 @dataclass
@@ -66,14 +67,17 @@ class Loaders:
         if not data.fit and trainer.train_dataloader is not None:
             check_loader(trainer.train_dataloader, "The training loader")
             data = data._replace(
-                fit=sources_of(trainer.train_dataloader, trainer.limit_train_batches, self.max_fit_samples)
+                fit=sources_of(trainer.train_dataloader, trainer.limit_train_batches, self.max_fit_samples),
+                fits_training_loader=True,
             )
         loop = trainer.fit_loop.epoch_loop.val_loop
         if not data.calibration and loop._data_source.is_defined() and trainer.limit_val_batches:
             with restored_rng():  # Lightning asks for the loader only when it first validates
                 loaders = _first(trainer.val_dataloaders, None, lambda: _request_dataloader(loop._data_source))
             if loaders is not None and not (isinstance(loaders, list) and not loaders):
-                data = data._replace(calibration=[Source(flattened(loaders)[0], trainer.limit_val_batches)])
+                data = data._replace(
+                    calibration=[Source(flattened(loaders)[0], trainer.limit_val_batches, representative=True)]
+                )
         return data
 
     def for_trained(self, trainer: Trainer, module: LightningModule, train: Any, validation: Any) -> FitData:

@@ -1,7 +1,9 @@
 """Fitting and calibrating a scorer for a module's current weights."""
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -13,11 +15,12 @@ from ..capture.labels import read_labels
 from ..capture.plan import Plan, modules_by_name
 from ..detectors import Detector, Need
 from ..detectors.base import LOGITS_LAYER
-from ..runner import Reruns, Runner
+from ..runner import Reruns, Runner, Step
 from ..scorer import OODScorer
 from ..statistics import FitError
 from ..storage import Fingerprint, Fit
 from .data import FitData
+from .isolation import restored_weights
 from .loaders import Source
 from .passes import Passes
 
@@ -28,6 +31,11 @@ class Probe(NamedTuple):
     plan: Plan
     features: dict[str, Tensor]
     labels: Tensor | None
+
+
+def _to_its_end(step: Step, batch: Any) -> None:
+    with suppress(Exception):  # the network has been seen to run; the rest may need real labels or an epoch's set-up
+        step(batch)
 
 
 class Fitter:
@@ -49,28 +57,48 @@ class Fitter:
         return found[0]
 
     def probe_first(self, sources: Sequence[Source]) -> Probe:
-        return self.probe(self._first_batch(sources[0]))
+        with restored_weights(self.module):
+            return self.probe(self._first_batch(sources[0]))
 
-    def check_runs(self, plan: Plan, sources: Sequence[Source], name: str) -> None:
-        """Fail now if the first batch of a loader that is needed later does not run."""
-        for source in sources:
-            batch = self._first_batch(source)
-            with self.ranks.together(), Capture(self.module, plan, self.passes.functions).attached() as capture:
-                if batch is None:
-                    continue
+    def check(self, data: FitData, ood_sets: Mapping[str, Sequence[Source]], training_batches: Sequence[Any]) -> None:
+        """Try on one batch of each loader what the end of the fit, and a test, will do."""
+        # The Trainer's streams are left alone, since a batch read here could be one that it never gets.
+        batches = training_batches if data.fits_training_loader else list(map(self._first_batch, data.fit))
+        plan = self.probe(batches[0]).plan
+        for batch in batches[1:]:
+            self._check_runs(plan, batch, "one of the training loaders", "fit_dataloader")
+        for source in data.calibration:
+            if source.indexed or not source.representative:
+                self._check_runs(plan, self._first_batch(source), "the validation data", "calibration_dataloader")
+        named = {"auxiliary_ood_dataloader": data.auxiliary} | {
+            f"the OOD set {name!r}": sources for name, sources in ood_sets.items()
+        }
+        for name, sources in named.items():
+            for source in sources:
+                self._check_runs(plan, self._first_batch(source), name, None)
+
+    def _check_runs(self, plan: Plan, batch: Any, name: str, argument: str | None) -> None:
+        """Labelled data, which an `argument` can replace, runs the whole step: a layer may run again later."""
+        with self.ranks.together(), Capture(self.module, plan, self.passes.functions).attached() as capture:
+            if batch is None:
+                return
+            step = self.passes.step(plan.step)
+            try:
                 batch = self.passes.ready(plan, batch)
-                try:
-                    capture.embed(self.passes.step(plan.step), batch)
-                except Exception as error:
-                    raise ValueError(
-                        f"{plan.step} failed on the first batch of {name} ({type(error).__name__}: {error}). "
-                        "Its inputs must be like those of the training batches."
-                    ) from error
+                capture.embed(step, cloned(batch))
+                if argument:
+                    capture.record(partial(_to_its_end, step, cloned(batch)), batch)[1].embeddings(batch)
+            except Exception as error:
+                raise ValueError(
+                    f"{plan.step} failed on the first batch of {name} ({type(error).__name__}: {error}). Its inputs "
+                    f"must be like those of the batches that are fitted on{f': see {argument}' if argument else ''}."
+                ) from error
 
     def fit(self, probe: Probe, data: FitData, rate: float) -> Fit:
         plan, passes = probe.plan, self.passes
         scorer, step = self._new_scorer(probe), passes.step(plan.step)
         scorer.false_alarm_rate = rate
+        fingerprint = Fingerprint.of(self.module)  # now: an embedding with max_norm changes as it is used
 
         def update(batch: Any, indices_of: Callable[[int], Tensor]) -> None:
             labels = read_labels(plan, passes.functions, batch)  # first: the step may pop them
@@ -88,13 +116,21 @@ class Fitter:
         with Capture(self.module, plan, passes.functions).attached() as capture:
             passes.run(data.fit, plan, "OOD fit", update)
         self._finalize(scorer, tune=bool(data.auxiliary and data.calibration))
-        fit = Fit(scorer, plan, Fingerprint.of(self.module), self.settings)
+        fit = Fit(scorer, plan, fingerprint, self.settings)
         if data.calibration:
-            self.calibrate(fit, data.calibration, data.auxiliary)
+            self.calibrate(fit, data)
         return fit
 
-    def calibrate(self, fit: Fit, validation: Sequence[Source], auxiliary: Sequence[Source]) -> None:
+    def calibrate(self, fit: Fit, data: FitData) -> None:
+        validation, auxiliary = data.calibration, data.auxiliary
+        self._check_runs(fit.plan, self._first_batch(validation[0]), "the validation data", "calibration_dataloader")
         self._warn_if_unstable(fit.plan, validation[0])
+        if any(source.shares_rows(validation[0]) for source in data.fit):
+            warnings.warn(
+                "The calibration data holds rows that the scorer was fitted on. They score lower than new rows, so far "
+                "more than false_alarm_rate will be flagged. Pass a calibration_dataloader of held-out rows.",
+                stacklevel=2,
+            )
         with Runner(Capture(self.module, fit.plan, self.passes.functions), fit.scorer.to(self.module.device)) as runner:
             inliers = self.passes.scores(runner, validation, "OOD calibration")
             outliers = self.passes.scores(runner, auxiliary, "OOD auxiliary set")
@@ -160,7 +196,6 @@ class Fitter:
         return scorer
 
     def _warn_if_unstable(self, plan: Plan, source: Source) -> None:
-        source.prepare(self.ranks)
         if not source.rows:
             return  # a stream may well give other rows each time
         with self.ranks.together():

@@ -34,6 +34,8 @@ class Keeper:
         self.data: FitData | None = None  # what a refit would read
         self.raw_weights = False  # whether the loaded checkpoint also holds weights from before averaging
         self._loaded: list[Fit] = []
+        self._recalibration: FitData | None = None  # from monitor.calibrate
+        self._recalibrated: list[Fit] = []
         self._rate = rate
 
     @property
@@ -46,14 +48,18 @@ class Keeper:
         if self.fits:
             self.fits[0].scorer.false_alarm_rate = rate
 
-    def use(self, fit: Fit) -> Fit:
-        rate = self.rate
-        self.fits = [fit, *(other for other in self.fits if other is not fit)]
+    def hold(self, fits: Sequence[Fit]) -> None:
+        """Replace the scorers, and keep the rate."""
+        rate, self.fits = self.rate, list(fits)
         self.rate = rate
+
+    def use(self, fit: Fit) -> Fit:
+        self.hold([fit, *(other for other in self.fits if other is not fit)])
         return fit
 
     def forget(self) -> None:
-        self._rate, self.fits, self._loaded = self.rate, [], []
+        self.hold([])
+        self._loaded, self._recalibration, self._recalibrated = [], None, []
 
     def load(self, checkpoint: Mapping[str, Any], key: str) -> None:
         """Take a checkpoint's scorers in place of the last checkpoint's. Those fitted here keep precedence."""
@@ -61,9 +67,8 @@ class Keeper:
         keys = sorted((other for other in states if str(other).startswith(STATE_KEY)), key=lambda other: other != key)
         named = any(self.settings.values())  # then the settings, not the place among the callbacks, tell whose it is
         loaded = [Fit.from_state(states[other]) for other in keys if other == key or named]
-        self._rate = self.rate
-        self.fits = [fit for fit in self.fits if all(fit is not old for old in self._loaded)] + loaded
-        self._loaded, self.rate = loaded, self._rate
+        self.hold([fit for fit in self.fits if all(fit is not old for old in self._loaded)] + loaded)
+        self._loaded = loaded
         self.raw_weights = "current_model_state" in checkpoint
 
     def matching(self, module: LightningModule) -> Fit | None:
@@ -81,14 +86,14 @@ class Keeper:
     def for_live_weights(
         self, trainer: Trainer, module: LightningModule, fallback: Callable[[], FitData]
     ) -> tuple[Fit, bool]:
-        """Return the scorer of the module's weights, refitted if need be, and whether it was."""
+        """Return the scorer of the module's weights, refitted or recalibrated if need be, and whether it was."""
         fitter = self.fitter(trainer, module)
         fit = self.matching(module)
         if all(fitter.ranks.gather(fit is not None)):
             assert fit
             require_functions(fit.plan, self.functions, extra_passes=True)
             fit.scorer.to(module.device)
-            return self.use(fit), False
+            return self._with_latest_calibration(fitter, self.use(fit))
         reason = self._objection(self.fits[0], checksums_of(module)) if self.fits else "the monitor has no scorer"
         if self.raw_weights:
             reason = (
@@ -102,18 +107,27 @@ class Keeper:
             )
         rank_zero_warn(f"Refitting the OOD scorer, as {reason}.")
         with self.session(fitter):
-            return self.use(fitter.fit(fitter.probe_first(data.fit), data, self.rate)), True
+            fit = self.use(fitter.fit(fitter.probe_first(data.fit), data, self.rate))
+        self._recalibrated.append(fit)
+        return fit, True
 
     def recalibrate(self, trainer: Trainer, module: LightningModule, data: FitData) -> Fit:
-        fitter = self.fitter(trainer, module)
+        """Calibrate the live weights' scorer on other data, and from now on any other that comes into use."""
         if self.data:
             self.data = self.data._replace(calibration=data.calibration)
+            data = data._replace(fit=self.data.fit)
+        self._recalibration, self._recalibrated = data, []
+        with self.session(self.fitter(trainer, module)):
+            return self.for_live_weights(trainer, module, lambda: data)[0]
+
+    def _with_latest_calibration(self, fitter: Fitter, fit: Fit) -> tuple[Fit, bool]:
+        if self._recalibration is None or any(fit is other for other in self._recalibrated):
+            return fit, False
         with self.session(fitter):
-            fit, refitted = self.for_live_weights(trainer, module, lambda: data)
-            if not refitted:
-                fitter.calibrate(fit, data.calibration, data.auxiliary)
+            fitter.calibrate(fit, self._recalibration)
+        self._recalibrated.append(fit)
         self._loaded = [other for other in self._loaded if other is not fit]
-        return fit
+        return fit, True
 
     def fitter(self, trainer: Trainer, module: LightningModule) -> Fitter:
         return Fitter(Passes(trainer, module, self.functions), self.detectors, self.settings)

@@ -8,11 +8,13 @@ import torch
 from lightning.pytorch import Trainer
 
 from ..bank import Scores
+from ..calibration.table import ScoreTable
 from ..capture.batches import cloned
 from ..capture.hooks import CaptureError
 from ..reporting.tally import Tally, Totals
 from ..runner import Runner
 from ..scorer import OODResult
+from .data import Loaders
 from .isolation import is_compiled, patched
 from .keeper import Keeper
 from .loaders import live_indices
@@ -28,16 +30,19 @@ def undo_patches(trainer: Trainer) -> None:
     vars(trainer).pop("_ood_patches", ExitStack()).close()
 
 
-def on_first_training_batch(trainer: Trainer, check: Callable[[Any], None]) -> None:
-    """Show `check` a copy of the first loader's first batch, before any transfer hook can augment it."""
+def on_first_training_batch(trainer: Trainer, check: Callable[[list], None]) -> None:
+    """Show `check` a copy of each training loader's first batch, before any transfer hook can augment it."""
     convert, pending = trainer.precision_plugin.convert_input, [check]
+
+    def split(batch: Any, spec: Any) -> list:
+        if spec.is_leaf():
+            return [cloned(batch)]
+        parts = batch.values() if isinstance(batch, Mapping) else batch
+        return [leaf for place, part in enumerate(parts) for leaf in split(part, spec.child(place))]
 
     def convert_input(batch: Any) -> Any:
         if pending and trainer.training:
-            first, spec = batch, trainer.fit_loop._combined_loader._spec  # type: ignore[union-attr]
-            while not spec.is_leaf():
-                first, spec = next(iter(first.values() if isinstance(first, Mapping) else first)), spec.child(0)
-            pending.pop()(cloned(first))
+            pending.pop()(split(batch, trainer.fit_loop._combined_loader._spec))  # type: ignore[union-attr]
         return convert(batch)
 
     stage_stack(trainer).enter_context(patched(trainer.precision_plugin, "convert_input", convert_input))
@@ -47,8 +52,8 @@ def inherited(trainer: Trainer, name: str, keeper: Keeper) -> Keeper:
     """Hand an unfitted monitor its predecessor's scorers: `configure_callbacks` makes a new one for every stage."""
     keepers = vars(trainer).setdefault("_ood_keepers", {})
     if (old := keepers.get(name)) and old.settings == keeper.settings and not keeper.fits:
-        rate, keeper.fits, keeper.data = keeper.rate, list(old.fits), old.data
-        keeper.rate = rate
+        keeper.hold(old.fits)
+        keeper.data = old.data
     keepers[name] = keeper
     return keeper
 
@@ -85,9 +90,10 @@ def _recompiled(needed: bool) -> Iterator[None]:
 class LiveScoring:
     """Wraps the strategy's step, the one place from which flags reach the return value and every prediction writer."""
 
-    def __init__(self, passes: Passes, runner: Runner, stage: str, tally: Tally, flags_as: str | None) -> None:
-        self.passes, self.runner, self.stage, self.tally, self.flags_as = passes, runner, stage, tally, flags_as
+    def __init__(self, passes: Passes, runner: Runner, tally: Tally, flags_as: str | None) -> None:
+        self.passes, self.runner, self.tally, self.flags_as = passes, runner, tally, flags_as
         trainer = passes.trainer
+        stage = self.stage = "test" if trainer.testing else "predict"
         self._loaders = (trainer.test_loop if stage == "test" else trainer.predict_loop)._combined_loader.flattened  # type: ignore[union-attr]
         self._step = getattr(trainer.strategy, f"{stage}_step")
         self.loader = self.batch_index = self._position = 0
@@ -97,7 +103,8 @@ class LiveScoring:
         stack.enter_context(patched(trainer.strategy, f"{stage}_step", self))
 
     def next_batch(self, batch_index: int, loader: int) -> None:
-        self._position *= loader == self.loader
+        if loader != self.loader:
+            self._position = 0
         self.loader, self.batch_index = loader, batch_index
 
     def __call__(self, batch: Any, *rest: Any) -> Any:
@@ -123,6 +130,16 @@ class LiveScoring:
 
     def totals(self) -> list[Totals]:
         return self.passes.ranks.gather(self.tally.totals())
+
+    def score_sets(self, loaders: Loaders) -> dict[str, ScoreTable]:
+        passes, tables = self.passes, {}
+        for name, sources in loaders.ood_sets(passes.trainer, passes.module).items():
+            with passes.isolated():
+                table = passes.scores(self.runner, sources, "OOD set")
+            if table is None:
+                raise ValueError(f"The OOD set {name!r} is empty. Give it some rows, or leave it out.")
+            tables[name] = table
+        return tables
 
     def _count(self, scores: Scores, batch: Any) -> None:
         rows = scores.rows.shape[0]

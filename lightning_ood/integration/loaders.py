@@ -73,11 +73,14 @@ def _user_sampler(loader: DataLoader) -> Any:
 class Source:
     """One loader. Rows of a map-style DataLoader are picked by data set index; anything else is read as a stream.
 
-    `limit` is a Trainer's `limit_*_batches`: a number of batches per rank, or a fraction.
+    `limit` is a Trainer's `limit_*_batches`: a number of batches per rank, or a fraction. Of an ordered loader it takes
+    the rows that the Trainer does, unless they must be `representative`, which the first of sorted data are not.
     """
 
-    def __init__(self, loader: Iterable, limit: float | None = None, max_rows: int | None = None) -> None:
-        self.loader, self.limit, self.max_rows = _private(loader), limit, max_rows
+    def __init__(
+        self, loader: Iterable, limit: float | None = None, max_rows: int | None = None, representative: bool = False
+    ) -> None:
+        self.loader, self.limit, self.max_rows, self.representative = _private(loader), limit, max_rows, representative
         self.indexed = (
             isinstance(loader, DataLoader)
             and type(loader).__iter__ is DataLoader.__iter__
@@ -86,6 +89,7 @@ class Source:
             and sized_len(loader.batch_sampler) is not None
         )
         self._batches: list[list[int]] | None = None
+        self._full_size = 0
 
     @property
     def unbounded(self) -> bool:
@@ -123,9 +127,27 @@ class Source:
             count = (
                 self.limit * size * ranks.world if isinstance(self.limit, int) else math.ceil(self.limit * len(rows))
             )
-            rows = _drawn(rows, count) if shuffled else rows[:count]
+            rows = _drawn(rows, count) if shuffled or self.representative else rows[:count]
         rows = _drawn(rows, self.max_rows or len(rows))
         self._batches = _regrouped(groups, rows) if custom else _batched(rows, size)
+        self._full_size = size if not custom and self.loader.batch_sampler.drop_last else 0
+
+    def _filled(self, batches: list[list[int]]) -> list[list[int]]:
+        """Repeat rows in a short batch, for a model that has only ever seen full ones. The repeats do not count."""
+        return [list(itertools.islice(itertools.cycle(rows), max(len(rows), self._full_size))) for rows in batches]
+
+    def shares_rows(self, other: "Source") -> bool:
+        """Whether two prepared sources read some of the same rows of one data set."""
+        (own, rows), (theirs, other_rows) = self._origin(), other._origin()
+        return own is theirs and not set(rows).isdisjoint(other_rows)
+
+    def _origin(self) -> tuple[Any, list[int]]:
+        dataset: Any = getattr(self.loader, "dataset", None)
+        rows = list(itertools.chain(*self._batches or []))
+        while isinstance(dataset, data.Subset):
+            rows = [int(dataset.indices[row]) for row in rows]
+            dataset = dataset.dataset
+        return dataset, rows
 
     @property
     def rows(self) -> int | None:
@@ -135,7 +157,9 @@ class Source:
         """Return the first batch, or None. For indexed rows it is the same on every rank."""
         if self._batches is None:
             return next(iter(_private(self.loader)), None)
-        return next(iter(_private(self.loader, batch_sampler=self._batches[:1], num_workers=0, timeout=0)), None)
+        return next(
+            iter(_private(self.loader, batch_sampler=self._filled(self._batches[:1]), num_workers=0, timeout=0)), None
+        )
 
     def length(self, ranks: Ranks) -> int | None:
         return None if self._batches is None else len(self._batches[ranks.rank :: ranks.world])
@@ -148,12 +172,14 @@ class Source:
             content = repr([leaf.data.double().nan_to_num().sum().item() for _, leaf in leaves(self.first_batch())])
         return len(set(ranks.gather(content))) > 1
 
-    def read(self, ranks: Ranks, sharded: bool, time_major: bool) -> Iterator[tuple[Any, Tensor]]:
-        """Yield this rank's batches, each with the indices of the leading rows that count."""
+    def read(self, ranks: Ranks, sharded: bool, time_major: bool) -> Iterator[tuple[Any, Tensor, int | None]]:
+        """Yield this rank's batches, the indices of their leading rows that count, and how many rows were asked for."""
         if self._batches is not None:
             own = self._batches[ranks.rank :: ranks.world]
-            for batch, rows in zip(_private(self.loader, batch_sampler=own) if own else [], own, strict=True):
-                yield batch, torch.tensor(rows)
+            for batch, rows in zip(
+                _private(self.loader, batch_sampler=self._filled(own)) if own else [], own, strict=True
+            ):
+                yield batch, torch.tensor(rows), max(len(rows), self._full_size)
             return
         limit, length = self.limit, sized_len(self.loader)
         if not isinstance(limit, int):
@@ -163,7 +189,7 @@ class Source:
             count = (sizes(batch, time_major) or [1])[0]
             indices = torch.arange(position, position := position + count) * stride + ranks.rank * sharded
             if sharded or number % ranks.world == ranks.rank:
-                yield batch, indices if self.max_rows is None else indices[indices < self.max_rows]
+                yield batch, indices if self.max_rows is None else indices[indices < self.max_rows], None
             if self.max_rows is not None and position * stride >= self.max_rows:
                 return
 
@@ -204,9 +230,9 @@ def sources_of(loaders: Any, limit: float | None = None, max_rows: int | None = 
     return [Source(loader, limit, cap) for loader, cap in zip(every, caps, strict=True)]
 
 
-def distinct_indices(indices: Tensor, rows: int, expected: bool, loader: int) -> Tensor:
+def distinct_indices(indices: Tensor, rows: int, expected: int | None, loader: int) -> Tensor:
     """Return an index for each row that counts, also where a collate function drops rows or adds some."""
-    if expected and rows != len(indices):
+    if expected not in (None, rows):
         indices = -1 - (indices[0] * 2**12 + torch.arange(rows))
     return indices[:rows] + loader * _ROWS_PER_LOADER
 

@@ -110,8 +110,8 @@ class Passes:
             source.prepare(ranks)
             batches = source.read(ranks, source.is_sharded(ranks), plan.time_major)
             with ranks.together(), Tqdm(batches, title, source.length(ranks), leave=False, disable=hidden) as progress:
-                for batch, indices in progress:
-                    counted = partial(distinct_indices, indices, expected=source.indexed, loader=number)
+                for batch, indices, expected in progress:
+                    counted = partial(distinct_indices, indices, expected=expected, loader=number)
                     work(self.ready(plan, batch), counted)
 
     def ready(self, plan: Plan, batch: Any) -> Any:

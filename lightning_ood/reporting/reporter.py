@@ -7,9 +7,10 @@ from lightning.pytorch import Trainer
 
 from ..calibration.table import ScoreTable
 from ..scorer import OODScorer
+from ..storage import Fit
 from .evaluation import Comparison, compare, fit_metrics, stream_metrics
 from .loggers import Sink, sinks_for
-from .tables import anomalous_table, printable, results_table
+from .tables import anomalous_table, plan_text, printable, results_table
 from .tally import AnomalousRow, Totals, most_anomalous
 
 if TYPE_CHECKING:
@@ -27,8 +28,10 @@ class Reporter:
         self._last: tuple[OODScorer, Comparison] | None = None
         self._lines: list[str] = []
 
-    def fit(self, trainer: Trainer, scorer: OODScorer) -> None:
-        self._scalars(trainer, fit_metrics(scorer))
+    def fit(self, trainer: Trainer, fit: Fit) -> None:
+        self._scalars(trainer, metrics := fit_metrics(fit.scorer))
+        self._lines.append(plan_text(fit.plan, int(metrics["fit/calibration_samples"]), fit.scorer.false_alarm_rate))
+        self.print(trainer)
 
     def test(
         self, trainer: Trainer, scorer: OODScorer, totals: Sequence[Totals], sets: Mapping[str, ScoreTable]

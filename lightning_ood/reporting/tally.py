@@ -78,7 +78,7 @@ class Tally:
         self._rows, self._finite = self._rows + len(table.rows), self._finite + len(finite)
         if not self.scorer.is_calibrated:
             return
-        fused, p_values = self.scorer.calibration.of_table(table.rows, table.lengths)
+        fused, p_values = self.scorer.calibration().of_table(table.rows, table.lengths)
         self._flagged += int((p_values <= self.scorer.false_alarm_rate).sum())
         if self.alarm:
             self.alarm.update(p_values)

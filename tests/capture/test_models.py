@@ -386,3 +386,53 @@ def test_misspelt_names_fail_before_training_with_near_matches():
         OODMonitorCallback(detectors=["dim"])
     with pytest.raises(ValueError, match="Did you mean 'mean'"):
         OODMonitorCallback(layers={"net": "maen"})
+
+
+@pytest.mark.parametrize("teacher_first", [False, True])
+def test_only_what_feeds_the_loss_is_watched(teacher_first):
+    class Distilled(Classifier):
+        def __init__(self):
+            super().__init__()
+            self.teacher = mlp()
+
+        def loss(self, batch):
+            order = [self.teacher, self.net] if teacher_first else [self.net, self.teacher]
+            soft, logits = [net(batch[0]) for net in order][:: 1 if teacher_first else -1]
+            return F.mse_loss(soft, logits) + F.cross_entropy(logits, batch[1])
+
+    assert list(layers_of(fitted(Distilled())[2])) == ["net.0:input", "net.2", "net.6:input", "output"]
+
+
+def test_outputs_under_a_hand_written_regression_loss_are_no_logits():
+    class Heteroscedastic(Regressor):
+        def loss(self, batch):
+            mean, log_variance = self(batch[0]).unbind(1)
+            return ((batch[1] - mean).square() / log_variance.exp() + log_variance).mean()
+
+    monitor = fitted_on(Heteroscedastic(2), lambda rows: (torch.randn(rows, 8), torch.randn(rows)))[2]
+    assert "output" not in layers_of(monitor)
+
+
+def test_a_position_embedding_is_not_taken_for_a_batch():
+    class Positional(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.position, self.words, self.fc = nn.Embedding(32, 8), nn.Embedding(20, 8), nn.Linear(8, 3)
+
+        def forward(self, ids):
+            return self.fc((self.position(torch.arange(32)) + self.words(ids)).tanh().mean(1))
+
+    trainer, model, _ = fitted_on(Classifier(Positional()), lambda rows: (sentences(rows, 32), torch.arange(rows) % 3))
+    assert predicted(trainer, model, loader(sentences(1, 32).expand(32, -1))).std() < 1e-4
+
+
+def test_a_squeezed_batch_of_one():
+    class Squeezing(Classifier):
+        def forward(self, x):
+            return self.net[6](self.net[:5](x).squeeze())
+
+    trainer, model, _ = fitted_on(Squeezing(cnn()), images)
+    x = images(33)[0]
+    torch.testing.assert_close(
+        predicted(trainer, model, loader(x))[-1], predicted(trainer, model, loader(x[-2:]))[-1], rtol=1e-3, atol=1e-3
+    )

@@ -141,6 +141,7 @@ HARD = {
         z[torch.arange(1200).clamp_max(300)],
         labels[torch.arange(1200).clamp_max(300)],
     ),
+    "heavy tails, with repeats": lambda z, labels: (z.index_copy(0, torch.arange(20), 99 * z[:4].repeat(5, 1)), labels),
     "an all-zero embedding": lambda z, labels: (z.index_fill(0, torch.tensor([0]), 0), labels),
     "a class with one row": lambda z, labels: (z, labels.index_fill(0, torch.tensor([0]), 9)),
     "labels with gaps": lambda z, labels: (z, 1000 * labels + 5),

@@ -2,6 +2,7 @@ import os
 import signal
 import sys
 from pathlib import Path
+from typing import ClassVar
 
 import pytest
 import torch
@@ -9,7 +10,18 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins.io import AsyncCheckpointIO, TorchCheckpointIO
 
 from lightning_ood import OODGuard, OODMonitorCallback
-from tests.kit import BestIsFirst, Classifier, blob_loader, fitted, mlp, predicted, run_python, trainer_with
+from tests.kit import (
+    BestIsFirst,
+    Classifier,
+    blob_loader,
+    fitted,
+    loader,
+    mlp,
+    predicted,
+    run_python,
+    sentences,
+    trainer_with,
+)
 
 FIXTURES = Path(__file__).parent.parent / "fixtures"
 
@@ -266,3 +278,49 @@ def test_the_file_keeps_its_mode_and_time():
 
     status = os.stat(fitted(Marking())[0].checkpoint_callback.best_model_path)
     assert (status.st_mode & 0o777, status.st_mtime) == (0o640, 1e9)
+
+
+@pytest.mark.parametrize("hook", ["on_predict_start", "on_predict_epoch_start"])
+def test_weights_that_the_module_swaps_in_are_noticed(hook):
+    trainer, model, _ = fitted()
+    setattr(model, hook, lambda: model.net[0].weight.data.mul_(3))
+    with pytest.warns(UserWarning, match="Refitting"):
+        assert predicted(trainer, model, blob_loader(300, 2), "is_ood").float().mean() < 0.15
+
+
+def test_a_new_calibration_also_reaches_the_best_checkpoints_scorer():
+    trainer, model, monitor, _ = train()
+    monitor.calibrate(trainer, model, blob_loader(300, 3, shift=1))
+    flags = predicted(trainer, model, blob_loader(500, 4, shift=1), "is_ood", ckpt_path="best")
+    assert monitor.scorer.calibration_samples == 300
+    assert flags.float().mean() < 0.1
+
+
+def test_the_modules_load_hook_runs_only_where_the_weights_need_it():
+    class Hooked(BestIsFirst):
+        loads: ClassVar[list] = []
+        strips = False
+
+        def on_save_checkpoint(self, checkpoint):
+            if self.strips:
+                checkpoint["aside"] = checkpoint["state_dict"].pop("net.0.bias")
+
+        def on_load_checkpoint(self, checkpoint):
+            self.loads.append(checkpoint["epoch"])
+            checkpoint["state_dict"]["net.0.bias"] = checkpoint["aside"]
+
+    train(model=Hooked())
+    assert not Hooked.loads
+    Hooked.strips = True
+    path = train({"dirpath": "stripped"}, model=Hooked())[3].best_model_path
+    assert predicted(trainer_with(OODMonitorCallback()), Hooked(), blob_loader(9), ckpt_path=path).isfinite().all()
+
+
+def test_weights_that_change_as_they_are_used_still_match_their_checkpoint():
+    def model():
+        return Classifier(torch.nn.Sequential(torch.nn.EmbeddingBag(20, 8, max_norm=1.0), torch.nn.Linear(8, 3)))
+
+    train_rows, validation = (loader(sentences(rows), torch.arange(rows) % 3) for rows in (99, 50))
+    options = {"trainer_options": {"limit_val_batches": 0}, "calibration_dataloader": validation}
+    path = fitted(model(), train_rows, **options)[0].checkpoint_callback.best_model_path
+    assert len(predicted(trainer_with(OODMonitorCallback()), model(), validation, ckpt_path=path)) == 50

@@ -166,3 +166,52 @@ def test_the_most_anomalous_rows_are_named_by_data_set_index():
     assert [row.row for row in monitor.most_anomalous] == [151, 37]
     assert list(monitor.most_anomalous[0].drivers) == ["non-finite"]
     assert set(monitor.most_anomalous[1].drivers) < set(monitor.scorer.keys)
+
+
+def test_a_model_that_needs_full_batches_gets_them():
+    class Rigid(Classifier):
+        def forward(self, x):
+            return self.net(x.view(32, 8))
+
+    monitor = fitted(Rigid(), loader(X, Y, drop_last=True), blob_loader(70, 1, drop_last=True), **PLAIN)[2]
+    assert fitted_on_exactly(monitor, X)
+    assert monitor.scorer.calibration_samples == 70
+
+
+def test_a_limited_validation_set_is_not_calibrated_on_its_first_class():
+    x, y = blobs(2000, 1)
+    validation = loader(x[y.argsort()], y.sort().values)
+    monitor = fitted(validation=validation, trainer_options={"limit_val_batches": 0.2}, **PLAIN)[2]
+    everything = monitor.scorer.raw_scores({"net.0:input": x})["net.0:input/mahalanobis"]
+    for label in range(3):
+        assert any(
+            torch.isclose(everything[y == label], score, rtol=1e-6, atol=0).any()
+            for score in monitor.scorer.calibration().fused[-30:]
+        )
+
+
+def test_calibrating_on_training_rows_is_said(recwarn):
+    first, second = data.random_split(ROWS, [120, 80])
+    fitted(train=DataLoader(first, 32), validation=DataLoader(second, 32))
+    assert not any("was fitted on" in str(warning.message) for warning in recwarn)
+    with pytest.warns(UserWarning, match="rows that the scorer was fitted on"):
+        fitted(train=DataLoader(ROWS, 32), validation=DataLoader(second, 32))
+
+
+def test_every_loader_is_tried_before_training():
+    class Windows(Classifier):
+        def training_step(self, batch, batch_idx):
+            return self.loss(batch["labelled"] if isinstance(batch, dict) else batch)
+
+        def forward(self, x):
+            return sum(self.net(window) for window in x.split(8, 1))
+
+    views = DataLoader([((x, x), -1) for x in X], 32)
+    for train, validation, message in [
+        (loader(X, Y), loader(X.repeat(1, 3), Y), "validation data.*ran 3 times"),
+        ({"labelled": loader(X, Y), "views": views}, blob_loader(50), "training loaders.*fit_dataloader"),
+    ]:
+        trainer = trainer_with(OODMonitorCallback())
+        with pytest.raises(ValueError, match=message):
+            trainer.fit(Windows(), train, validation)
+        assert trainer.global_step == 0

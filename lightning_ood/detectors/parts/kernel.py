@@ -26,8 +26,14 @@ class Kernel(Fitted):
 
     def forward(self, z: Tensor) -> Tensor:
         scaled = (z - self.mean) * self.gamma**0.5
-        exponent = torch.addmm(-self.norms.to(z.dtype), scaled, self.landmarks.to(z.dtype).T, alpha=2)
+        exponent = torch.addmm(-self.norms, scaled, self.landmarks.T, alpha=2)
         return (exponent - scaled.square().sum(1, keepdim=True)).clamp(-60, 0).exp()  # denormals would be slow
+
+
+def _exact(kernel: Kernel, rows: Tensor) -> Tensor:
+    """Return `kernel(rows)` in float64. In float32, the landmarks' own matrix is not positive definite."""
+    scaled = (rows - kernel.mean) * kernel.gamma**0.5
+    return torch.cdist(scaled.double(), kernel.landmarks.double()).square_().neg_().exp_()
 
 
 def median_gamma(rows: Tensor) -> float:
@@ -53,10 +59,10 @@ class KernelSpectrum(NamedTuple):
     @classmethod
     def of_rows(cls, rows: Tensor, gamma: float) -> "KernelSpectrum":
         kernel = Kernel(rows[:LANDMARKS], gamma)
-        gram = kernel(rows[:LANDMARKS].double())
+        gram = _exact(kernel, rows[:LANDMARKS])
         gram.diagonal().add_(1e-6)
         factor = torch.linalg.cholesky(gram)
-        features = torch.linalg.solve_triangular(factor.T, kernel(rows.double()), upper=True, left=False)
+        features = torch.linalg.solve_triangular(factor.T, _exact(kernel, rows), upper=True, left=False)
         mean = features.mean(0)
         spectrum = Spectrum.of_rows(features - mean, len(rows))
         vectors = spectrum.vectors[:, : spectrum.rank]
