@@ -34,7 +34,7 @@ class DigitClassifier(L.LightningModule):
 
 
 warnings.filterwarnings("ignore", ".*(does not have many workers|LeafSpec)")
-L.seed_everything(0)
+L.seed_everything(42)
 pixels, digits = map(torch.tensor, load_digits(return_X_y=True))
 pixels, known = pixels.float() / 16, digits < 7
 train, validation, test = random_split(TensorDataset(pixels[known], digits[known]), [0.6, 0.2, 0.2])

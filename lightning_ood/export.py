@@ -43,6 +43,11 @@ class _Flat(nn.Module):
 
 
 def export_onnx(guard: "OODGuard", plan: Plan, path: str | os.PathLike, example: Any) -> None:
+    try:
+        from onnx_ir.passes.common import NameFixPass
+    except ImportError as error:
+        raise ImportError("Exporting takes the onnx extra of lightning-ood: pip install onnx onnxscript.") from error
+
     if rerunning := sorted({detector.name for detector in guard.scorer.detectors.values() if detector.needs & RERUNS}):
         raise ValueError(
             f"One graph cannot hold the extra passes of {' and '.join(rerunning)}. Fit without them to export."
@@ -61,17 +66,12 @@ def export_onnx(guard: "OODGuard", plan: Plan, path: str | os.PathLike, example:
         torch.cat([x, x], min(axis, x.ndim - 1)) if x.shape[min(axis, x.ndim - 1)] == 1 else x.clone() for x in inputs
     )
     # The batch axis must be free. Every other one, such as a sequence's length, is free if the model allows it.
-    free, auto = torch.export.Dim.DYNAMIC, torch.export.Dim.AUTO
+    free, auto = "batch", torch.export.Dim.AUTO
     axes = tuple({place: free if place == min(axis, x.ndim - 1) else auto for place in range(x.ndim)} for x in inputs)
     flat = _Flat(guard, keywords).eval()
-    torch.onnx.export(
-        flat,
-        inputs,
-        path,
-        input_names=names,
-        output_names=list(flat.outputs(inputs)),
-        dynamic_shapes=(axes,),
-        dynamo=True,
-        external_data=False,
-        verbose=False,
+    program = torch.onnx.export(
+        flat, inputs, input_names=names, output_names=list(flat.outputs(inputs)), dynamic_shapes=(axes,), verbose=False
     )
+    assert program is not None
+    NameFixPass()(program.model)  # an input called `cat` or `mean` would clash with the value of that operation
+    program.save(path, external_data=False)

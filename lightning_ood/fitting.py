@@ -44,19 +44,17 @@ class Fitting:
         self.indexed = True
 
         assignments = assign(detectors, layers)
-        # Whether the labels really hold two classes is known only at the end, so the default gathers for both cases.
-        classless = [] if detectors else assign(None, [layer._replace(classes=False) for layer in layers])
         self.statistics: dict[str, LayerStatistics] = {}
         for layer in layers:
             needs = Need.MOMENTS if spectra and is_stage(layer.name) else Need.NOTHING
-            for assignment in assignments + classless:
+            for assignment in assignments:
                 if assignment.layer == layer.name:
                     needs |= assignment.detector.needs
             self.statistics[layer.name] = LayerStatistics(layer.width, needs, device, sample_size)
         self.needs = Need.NOTHING
         for statistics in self.statistics.values():
             self.needs |= statistics.needs
-        self.classes: set[int] = set()  # enough of them to tell one class from several
+        self.labelled = False  # whether any row had a class
 
         # Whole rows across the layers, from which the fused score can learn if validation rows are few.
         self.joint: Sample | None = None
@@ -102,8 +100,7 @@ class Fitting:
             labels, indices, mask = labels[finite], indices[finite], None if mask is None else mask[finite]
         self.rows += len(indices)
         self.dropped += count - len(indices)
-        if len(self.classes) < 2:
-            self.classes.update(labels[labels >= 0].unique()[:2].tolist())
+        self.labelled = self.labelled or bool((labels >= 0).any())
 
         row_labels = labels if labels.ndim == 1 else torch.full((len(labels),), -1)
         for name, z in features.items():
@@ -126,7 +123,7 @@ class Fitting:
     def merge(self, other: "Fitting") -> None:
         """Add the rows of another, flushed, fitting with the same settings."""
         self.rows, self.dropped = self.rows + other.rows, self.dropped + other.dropped
-        self.classes |= other.classes
+        self.labelled |= other.labelled
         self.indexed &= other.indexed
         for name, statistics in self.statistics.items():
             statistics.merge(other.statistics[name])
@@ -138,11 +135,9 @@ class Fitting:
         report_dropped(self.dropped, self.rows + self.dropped, "to fit on")
         if self.rows < 2:
             raise FitError(f"There are {self.rows} rows to fit on, and it takes at least 2. Is the data empty?")
-        if self.detectors is None and len(self.classes) < 2:
-            self.layers = [layer._replace(classes=False) for layer in self.layers]
-        assignments = assign(
-            self.detectors, [layer._replace(classes=layer.classes and bool(self.classes)) for layer in self.layers]
-        )
+        # A named detector that needs classes fails without any. The default takes such rows as one class.
+        has_classes = self.labelled or self.detectors is None
+        assignments = assign(self.detectors, [one._replace(classes=one.classes and has_classes) for one in self.layers])
         if tune:
             assignments += [
                 assignment._replace(detector=candidate)

@@ -165,6 +165,8 @@ class OODGuard(nn.Module):
 
 
 def _served_part(model: nn.Module, fit: Fit, submodule: str) -> nn.Module:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a module with its weights loaded, not {model!r}.")
     if not submodule:
         return model
     prefixes = {name.rsplit(".", count)[0] for name in fit.fingerprint for count in range(1, name.count(".") + 1)}

@@ -227,6 +227,8 @@ class OODScorer(nn.Module):
 
     def explain(self, result: OODResult) -> dict[str, Tensor]:
         """Return the points that each member added to each row's fused score, compared with a typical row's."""
+        if not isinstance(result, OODResult):
+            raise TypeError("explain takes the OODResult of a scorer or a guard. With a Trainer, set log_top_rows=n.")
         scores = torch.stack([result.scores[key] for key in self.keys], dim=1)
         return self.contributions(scores, None if result.token_mask is None else result.token_mask.sum(1))
 

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import pickle
 import zlib
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
@@ -110,7 +111,13 @@ def read_fit(path: str | os.PathLike, name: str, weights_only: bool) -> Fit:
     """Return the scorer that the monitor of this name stored in a Lightning checkpoint."""
     filesystem, location = url_to_fs(os.fspath(path))
     with filesystem.open(location, "rb") as file:
-        states = torch.load(file, map_location="cpu", weights_only=weights_only).get("callbacks", {})
+        try:
+            states = torch.load(file, map_location="cpu", weights_only=weights_only).get("callbacks", {})
+        except pickle.UnpicklingError as error:
+            raise ValueError(
+                f"{path} holds more than tensors and builtins, such as a Path among its hyper-parameters. If you trust "
+                "it, pass weights_only=False. (A file from guard.save is read by OODGuard.load.)"
+            ) from error
     if state_key(name) in states:
         return Fit.from_state(states[state_key(name)])
     if others := [key for key in states if str(key).startswith(STATE_KEY)]:

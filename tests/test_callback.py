@@ -41,7 +41,7 @@ def test_the_opening_example(capsys):
     assert set(batch) == {"prediction", "is_ood", "ood_p_value", "ood_score"}
     assert torch.equal(batch["prediction"], model.eval()(near[:5]))
     printed = capsys.readouterr().out
-    assert printed.count("OOD monitor") == printed.count("OOD test") == printed.count("OOD predict") == 1
+    assert printed.count("OOD monitor") == printed.count("OOD test") == printed.count("best single score") == 1
     assert "a false-alarm rate of 5% means 2.0–8.9%" in printed
 
 

@@ -179,3 +179,27 @@ def test_a_cast_guard_keeps_its_scorer_in_float32():
     _, model, monitor = fitted(Regressor(), rows, rows)
     prediction, result = OODGuard.from_monitor(monitor, model).bfloat16()(torch.full((2, 8), 9.0).bfloat16())
     assert (prediction.dtype, result.score.dtype, result.is_ood.tolist()) == (torch.bfloat16, torch.float32, [True] * 2)
+
+
+def test_onnx_inputs_may_be_named_like_operations():
+    class TwoInputs(Classifier):
+        def forward(self, cat, relu):
+            return self.net(torch.cat([cat, relu], 1))
+
+        def loss(self, batch):
+            return torch.nn.functional.cross_entropy(self(*batch[0].split(4, 1)), batch[1])
+
+    _, model, monitor = fitted(TwoInputs())
+    guard, (cat, relu) = OODGuard.from_monitor(monitor, model), blobs(5)[0].split(4, 1)
+    result = guard(cat, relu)[1]
+    expected = {"ood_score": result.score, "ood_p_value": result.p_value, "is_ood": result.is_ood}
+    assert len(check_onnx(guard, (cat[:2], relu[:2]), [{"cat": cat, "relu": relu}], [expected])["is_ood"]) == 5
+
+
+@pytest.mark.parametrize(
+    ("inputs", "message"), [(torch.ones(2, 4, 8), "was fitted on the likes of"), (np.ones((2, 8)), "torch tensors")]
+)
+def test_inputs_of_another_form_are_named(inputs, message):
+    _, model, monitor = fitted()
+    with pytest.raises(RuntimeError, match=message):
+        OODGuard.from_monitor(monitor, model)(inputs)

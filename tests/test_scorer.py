@@ -125,3 +125,14 @@ def test_the_default_stores_no_training_rows(labels):
     scorer.update({"input": torch.randn(3000, 8), "hidden": torch.randn(3000, 16)}, labels)
     scorer.finalize()
     assert all(len(buffer) < 200 for buffer in scorer.learned.bank.buffers())
+
+
+def test_labels_that_are_all_missing():
+    rows, missing = {"first": blobs(300)[0], "last": blobs(300)[0].tanh()}, torch.full((300,), -1)
+    default, named = OODScorer(), OODScorer("class_mahalanobis")
+    default.update(rows, missing)
+    default.finalize()
+    assert all(scores.isfinite().all() for scores in default.raw_scores(rows).values())
+    named.update(rows, missing)
+    with pytest.raises(ValueError, match="needs classes"):
+        named.finalize()

@@ -33,8 +33,10 @@ class DriftAlarm:
     def __init__(self, calibration_rows: int, false_alarm_probability: float = 0.05) -> None:
         if not 0 < false_alarm_probability < 1:
             raise ValueError(f"false_alarm_probability is a fraction in (0, 1), not {false_alarm_probability!r}.")
-        if calibration_rows < 1:
-            raise ValueError(f"calibration_rows must be at least 1, not {calibration_rows!r}.")
+        if not hasattr(calibration_rows, "__index__") or calibration_rows < 1:
+            raise ValueError(
+                "calibration_rows is a number of rows. For a scorer, use DriftAlarm.for_scorer(guard.scorer)."
+            )
         levels = [level for level in LEVELS if calibration_rows >= rows_needed(level)]
         confidence = 1 - false_alarm_probability / 2 / len(levels)
         # The calibration set is fixed, so its luck never averages out: bet only against the worst plausible rate.
@@ -61,9 +63,10 @@ class DriftAlarm:
 
     def update(self, p_values: Tensor) -> bool:
         """Take the next p-values in the order of arrival. Returns whether the alarm has gone off, now or before."""
-        values = torch.as_tensor(p_values).detach().flatten().float().cpu().numpy()
-        if ((values < 0) | (values > 1)).any():
-            raise ValueError("DriftAlarm takes p-values in [0, 1], such as result.p_value, not scores.")
+        p_values = torch.as_tensor(p_values)
+        values = p_values.detach().flatten().float().cpu().numpy()
+        if not p_values.is_floating_point() or ((values < 0) | (values > 1)).any():
+            raise ValueError("DriftAlarm takes p-values in [0, 1], such as result.p_value, not scores or flags.")
         with _lock:
             for start in range(0, len(values), 4096):
                 self._bet(values[start : start + 4096])

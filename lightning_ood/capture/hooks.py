@@ -78,6 +78,11 @@ class Recording:
         if self.partial and len(self.fired) == len(self.capture.plan.taps):
             raise _Done
 
+    @property
+    def stopped_short(self) -> bool:
+        """Whether the call ran the first watched layers, once each, and left out the rest."""
+        return set(self.fired.values()) == {1} and len(self.fired) < len(self.capture.plan.taps)
+
     def pooled(self, tap: Tap, x: Tensor, lengths: Tensor | None = None) -> Tensor:
         mask = lengths if lengths is not None else self.mask if tap.masked else None
         if mask is not None:
@@ -105,8 +110,8 @@ class Recording:
             else:
                 continue
             raise CaptureError(
-                f"Layer {tap.name!r} {problem}, so there is no single embedding per sample. Watch layers that every "
-                "step runs once, or pass forward_fn=lambda module, batch: … that runs the network once on one view."
+                f"Layer {tap.name!r} {problem}, so there is no single embedding per sample. Fit with layers that "
+                "every step runs once, or with forward_fn=lambda module, batch: … that runs one view as served."
             )
         features = {tap.name: self.features[tap.name] for tap in plan.taps}
         mask = self._align_tokens(features)
@@ -133,13 +138,15 @@ def _dense(value: Any, tap: Tap) -> tuple[Tensor, Tensor | None]:
     """Return an activation with its samples on axis 0, and their lengths if it carries them."""
     x = main_tensor(value)
     if x is None:
-        raise CaptureError(f"Layer {tap.name!r} holds no tensor on this batch.")
+        raise CaptureError(f"Layer {tap.name!r} holds no tensor on this batch. Inputs must be torch tensors.")
     if isinstance(x, PackedSequence):
         return pad_packed_sequence(x, batch_first=True)
     if x.is_nested:
         return x.to_padded_tensor(0.0), torch.tensor([len(row) for row in x.unbind()])
     if x.ndim == len(tap.shape) - 1:
         x = x.unsqueeze(tap.batch_axis)  # a batch of one, squeezed
+    if x.ndim != len(tap.shape):
+        raise CaptureError(f"Layer {tap.name!r} has shape {list(x.shape)}, and was fitted on the likes of {tap.shape}.")
     return x.transpose(0, 1) if tap.batch_axis else x, None
 
 
@@ -250,7 +257,7 @@ class Capture:
             return ((x._replace(data=recording.nudge(x.data)), *args[1:]), kwargs) if recording.nudge else None
         if self.plan.mask and x.ndim > 1 and not x.is_floating_point():
             recording.steps = x.shape[1 - self.plan.time_major]
-        if self.plan.checks_input and x.is_floating_point():
+        if self.plan.checks_input and x.is_floating_point() and x.ndim > 1:
             # Some kernels, and ONNX Runtime's ReLU and max-pooling, turn NaN into a number.
             recording.poison = x.detach().flatten(1).sum(1, dtype=torch.float32) * 0
         if recording.nudge and x.is_floating_point():

@@ -98,11 +98,12 @@ def _add_mask(plan: Plan, trace: Trace, functions: Functions, automatic: bool) -
     plan.mask = MaskSource("function") if functions.mask_fn else infer_mask(trace)
     if plan.mask is None:
         return
+    text = any(isinstance(call.module, nn.Embedding) for call in trace.calls)
     steps = _mask_steps(plan.mask, trace, functions)
     for tap in sequences:
         tap.masked = _steps(tap) in steps
-        if tap.masked and automatic and tap.pooling == "mean_std":
-            tap.pooling = "mean"  # the deviation over a few tokens mostly tells their number
+        if tap.masked and automatic and text and tap.pooling == "mean_std":
+            tap.pooling = "mean"  # the deviation over a few words mostly tells their number
         if not tap.masked and tap.pooling not in ("function", "cls"):
             if not automatic:
                 raise ValueError(

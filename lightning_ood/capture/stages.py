@@ -33,8 +33,10 @@ def automatic_taps(trace: Trace, per_token: bool) -> list[Tap]:
 
     weighted = [call for call in trace.calls if call.bit & head.input.lineage and call.input]
     places: list[tuple[Call, Side]] = []
-    if weighted and len(weighted[0].input.shape) == 2:  # type: ignore[union-attr]
-        places.append((weighted[0], "input"))
+    # The input, if it is flat. Where columns are embedded first, it is the vector in which they meet the others.
+    first = next((call for call in weighted if not _embeds_column(call)), None)
+    if first and first.input and len(first.input.shape) == 2:
+        places.append((first, "input"))
     thirds = {math.ceil(len(blocks) * third / 3) for third in (1, 2)} - {0, len(blocks)}
     places += [(blocks[number - 1], "output") for number in sorted(thirds)]
     # The last block's output is the head's input over again, and has shed what does not serve the classes. Its last
@@ -49,6 +51,10 @@ def automatic_taps(trace: Trace, per_token: bool) -> list[Tap]:
     return [*list(taps.values())[1:], last_tap]
 
 
+def _embeds_column(call: Call) -> bool:
+    return isinstance(call.module, nn.Embedding) and call.output is not None and len(call.output.shape) == 2
+
+
 def _blocks(trace: Trace, end: Seen) -> list[Call]:
     """Split the path before the head into the coarsest modules of which none holds over half of its layers."""
     by_depth: dict[int, Call] = {}
@@ -58,7 +64,7 @@ def _blocks(trace: Trace, end: Seen) -> list[Call]:
     for call in sorted(ended, key=lambda call: call.output.time):  # type: ignore[union-attr]
         # At each depth, the end of the outermost module: after its activation, and outside any residual branch.
         outer = call.level <= by_depth.get(call.depth, call).level
-        if outer and not isinstance(call.module, nn.Flatten) and _tap(trace, call, "output"):
+        if outer and not (isinstance(call.module, nn.Flatten) or _embeds_column(call)) and _tap(trace, call, "output"):
             by_depth[call.depth] = call
     depths: list[int] = []
     for level in sorted({call.level for call in by_depth.values()}):

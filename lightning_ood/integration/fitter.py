@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from ..capture.batches import cloned, leaves
+from ..capture.batches import cloned, leaves, main_tensor
 from ..capture.hooks import Capture
 from ..capture.inference import infer_plan
 from ..capture.labels import read_labels
@@ -100,7 +100,12 @@ class Fitter:
         scorer.false_alarm_rate = rate
         fingerprint = Fingerprint.of(self.module)  # now: an embedding with max_norm changes as it is used
 
+        unmasked = plan.mask is None and not plan.time_major and any(len(tap.shape) == 3 for tap in plan.taps)
+        shapes = set()
+
         def update(batch: Any, indices_of: Callable[[int], Tensor]) -> None:
+            if unmasked and isinstance(inputs := main_tensor(batch), Tensor) and len(inputs) > 1:
+                shapes.add(inputs.shape[1:])
             labels = read_labels(plan, passes.functions, batch)  # first: the step may pop them
             features, mask = capture.embed(step, batch)
             indices = indices_of(len(features[plan.taps[0].name]))
@@ -115,6 +120,12 @@ class Fitter:
 
         with Capture(self.module, plan, passes.functions).attached() as capture:
             passes.run(data.fit, plan, "OOD fit", update)
+        if len(shapes) > 1:
+            warnings.warn(
+                "The batches differ in length and no padding mask was found. If they are padded, a row's score and "
+                "flag depend on its batch. Pass mask_fn=lambda batch: …, returning True at real positions.",
+                stacklevel=2,
+            )
         self._finalize(scorer, tune=bool(data.auxiliary and data.calibration))
         fit = Fit(scorer, plan, fingerprint, self.settings)
         if data.calibration:

@@ -102,8 +102,9 @@ class Keeper:
         data = self.data or fallback()
         if not data.fit:
             raise RuntimeError(
-                f"Cannot score: {reason}. Pass the ckpt_path of a checkpoint that was kept at fit end, or fit a scorer "
-                "for these weights with monitor.fit(trainer, model, train_dataloader, val_dataloader)."
+                f"Cannot score: {reason}. Pass the ckpt_path of a checkpoint that was kept at fit end, or use "
+                "OODMonitorCallback.from_checkpoint(path), or fit a scorer for these weights with "
+                "monitor.fit(trainer, model, train_dataloader, val_dataloader)."
             )
         rank_zero_warn(f"Refitting the OOD scorer, as {reason}.")
         with self.session(fitter):

@@ -1,7 +1,8 @@
 """Scoring inside Lightning's own test and predict loops."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from ..bank import Scores
 from ..calibration.table import ScoreTable
 from ..capture.batches import cloned
 from ..capture.hooks import CaptureError
+from ..capture.labels import completed
 from ..reporting.tally import Tally, Totals
 from ..runner import Runner
 from ..scorer import OODResult
@@ -97,6 +99,8 @@ class LiveScoring:
         self._loaders = (trainer.test_loop if stage == "test" else trainer.predict_loop)._combined_loader.flattened  # type: ignore[union-attr]
         self._step = getattr(trainer.strategy, f"{stage}_step")
         self.loader = self.batch_index = self._position = 0
+        self._self_sufficient = False
+        self._own_steps = cache(partial(passes.step, f"{stage}_step"))  # by loader
         stack = stage_stack(trainer)
         stack.enter_context(_recompiled(is_compiled(passes.module)))
         stack.enter_context(runner)
@@ -111,20 +115,22 @@ class LiveScoring:
         if self.stage == "test" and self.loader:
             return self._step(batch, *rest)  # only the first test loader is known to be in distribution
         runner = self.runner
-        untouched = cloned(batch) if runner.reruns or self.passes.functions.forward_fn else batch
+        # A step may edit its batch in place. One that is known to go without extra passes saves the copy.
+        untouched = cloned(batch) if runner.reruns or not self._self_sufficient else batch
         output, recording = runner.capture.record(lambda: self._step(batch, *rest), batch)
         try:
             embeddings = recording.embeddings(untouched)
         except CaptureError:
-            if not self.passes.functions.forward_fn:
+            # A step that stops short, like an autoencoder's that returns the code, is scored by the fitted step.
+            if not (self.passes.functions.forward_fn or recording.stopped_short):
                 raise
-            embeddings = None
-        if embeddings is None or runner.reruns:
             with self.passes.isolated():
-                step = self.passes.step(f"{self.stage}_step" if embeddings else "forward_fn", self.loader)
-                scores = runner.score(step, untouched, embeddings)
+                plan = runner.capture.plan
+                scores = runner.score(self.passes.step(plan.step), completed(plan, untouched))
         else:
-            scores = runner.scorer.measure(*embeddings)
+            self._self_sufficient = not self.passes.functions.forward_fn
+            with self.passes.isolated() if runner.reruns else nullcontext():
+                scores = runner.score(self._own_steps(self.loader), untouched, embeddings)
         self._count(scores, untouched)
         return with_flags(output, runner.scorer.judge(scores), self.flags_as) if self.flags_as else output
 

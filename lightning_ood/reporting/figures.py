@@ -90,7 +90,7 @@ def _distributions(comparison: Comparison, rate: float) -> Figure:
     axis.set_xticks(squeezed(ticks), [f"{tick:g}" for tick in ticks])
     axis.set_yticks(0.3 - np.arange(len(ridges)), [_label(name) for name, _ in ridges])
     axis.set(xlim=edges[[0, -1]], xlabel="fused OOD score (the axis is compressed far from the inliers)")
-    axis.set_title(f"Scores, and the threshold for {100 * rate:g}% false alarms")
+    axis.set_title(f"Scores, and the threshold of {comparison.threshold:.3g} for {100 * rate:g}% false alarms")
     axis.spines.left.set_visible(False)
     axis.tick_params(left=False)
     return figure

@@ -49,7 +49,7 @@ class Reporter:
         else:
             self._lines[-1] += "; no fused score or flags until monitor.calibrate(…)"
         self._stream(trainer, "", scorer, totals)
-        self._comparison(trainer, "", scorer, comparison)
+        self._lines += self._comparison(trainer, "", scorer, comparison)
         return self._scalars(trainer, metrics)
 
     def predict(
@@ -67,7 +67,6 @@ class Reporter:
         self.metrics.pop(f"{self.name}/predict/drift_row", None)
         self._stream(trainer, "predict/", scorer, totals)
         if sets:
-            self._lines.append(f"OOD predict: against the {scorer.calibration_samples} calibration rows")
             comparison = compare(scorer, None, sets)
             metrics |= comparison.flat()
             self._comparison(trainer, "predict/", scorer, comparison)
@@ -112,15 +111,16 @@ class Reporter:
 
                 sink.figure(f"{prefix}most_anomalous_images", thumbnails(pictures))
 
-    def _comparison(self, trainer: Trainer, prefix: str, scorer: OODScorer, comparison: Comparison) -> None:
+    def _comparison(self, trainer: Trainer, prefix: str, scorer: OODScorer, comparison: Comparison) -> list[str]:
+        """Log the table and the figures. Returns lines for the console."""
         self._last = scorer, comparison
-        sinks = self._sinks(trainer)
+        sinks, lines = self._sinks(trainer), []
         if comparison.metrics:
             table = results_table(comparison)
-            self._lines.append(table.text())
+            lines.append(table.text())
             for sink in sinks:
                 sink.table(f"{prefix}results", table)
         for key, figure in self.figures().items() if sinks and self.log_figures else []:
             for sink in sinks:
                 sink.figure(prefix + key, figure)
-        self._lines += [f"  reports and figures: {printable(sink.folder)}" for sink in sinks if sink.wrote_files]
+        return lines + [f"  reports and figures: {printable(sink.folder)}" for sink in sinks if sink.wrote_files]

@@ -96,7 +96,9 @@ class Tally:
         if not scores.isfinite().all():
             return {"non-finite": torch.inf}
         parts = self.scorer.contributions(scores[None], length[None])
-        return dict(sorted(((key, float(part)) for key, part in parts.items()), key=lambda pair: -pair[1])[:3])
+        return dict(
+            sorted(((key, float(part)) for key, part in parts.items() if part > 0.05), key=lambda pair: -pair[1])[:3]
+        )
 
 
 def most_anomalous(rows: list[AnomalousRow], count: int) -> list[AnomalousRow]:

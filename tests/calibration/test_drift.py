@@ -37,6 +37,7 @@ def test_the_batching_does_not_matter_and_reset_starts_over():
     assert not parts.update(values[:100])
 
 
-def test_scores_are_refused():
+@pytest.mark.parametrize("value", [3.0, False])
+def test_scores_and_flags_are_refused(value):
     with pytest.raises(ValueError, match="not scores"):
-        DriftAlarm(100).update(torch.tensor([3.0]))
+        DriftAlarm(100).update(torch.tensor([value]))

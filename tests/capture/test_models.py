@@ -436,3 +436,50 @@ def test_a_squeezed_batch_of_one():
     torch.testing.assert_close(
         predicted(trainer, model, loader(x))[-1], predicted(trainer, model, loader(x[-2:]))[-1], rtol=1e-3, atol=1e-3
     )
+
+
+def test_embedded_columns_are_watched_where_they_meet():
+    class Tabular(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.columns, self.mlp = nn.ModuleList(nn.Embedding(5, 2) for _ in range(2)), mlp()
+
+        def forward(self, x):
+            embedded = [column(x[:, place].long()) for place, column in enumerate(self.columns)]
+            return self.mlp(torch.cat([*embedded, x[:, 2:]], 1))
+
+    monitor = fitted_on(Classifier(Tabular()), lambda rows: (torch.rand(rows, 6) * 4, torch.arange(rows) % 3))[2]
+    assert list(layers_of(monitor)) == ["net.mlp.0:input", "net.mlp.2", "net.mlp.6:input", "output"]
+
+
+class Signal(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second, self.fc = nn.Linear(2, 6), nn.Linear(6, 6), nn.Linear(6, 3)
+
+    def forward(self, x):
+        return self.fc(self.second(self.first(x).tanh())[:, 0])
+
+
+def test_padded_signals_keep_their_deviation_and_a_missing_mask_is_said():
+    def batches():
+        return as_loader([[torch.randn(30, steps, 2), torch.arange(30) % 3] for steps in (7, 9)])
+
+    with pytest.warns(UserWarning, match="no padding mask was found"):
+        fitted(Classifier(Signal()), batches(), batches())
+    monitor = fitted(Classifier(Signal()), batches(), batches(), mask_fn=lambda batch: batch[0][..., 0] != 0)[2]
+    assert layers_of(monitor)["net.first"] == "mean_std"
+
+
+def test_an_autoencoder_that_predicts_its_code():
+    class Autoencoder(Classifier):
+        def loss(self, batch):
+            x, _ = batch
+            return F.mse_loss(self.net(x), x)
+
+        def predict_step(self, batch):
+            return self.net[:4](batch[0])
+
+    trainer, model, monitor = fitted(Autoencoder(mlp(8)))
+    scores = predicted(trainer, model, loader(blobs(100, 1)[0]))
+    torch.testing.assert_close(scores.sort().values, monitor.scorer.calibration().fused)

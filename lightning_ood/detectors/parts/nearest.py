@@ -24,13 +24,14 @@ class Nearest(Fitted):
         if len(self.points) == 1:
             return vector_norm(z - self.points, dim=1)
         closeness = linear(z, self.points, self.bias)
-        if not self.grouped:
-            return vector_norm(z - self.points.index_select(0, self._kth(closeness)[:, 0]), dim=1)
+        index = self._kth_by_groups(closeness) if self.grouped else self._kth(closeness)
+        return vector_norm(self.points.index_select(0, index[:, 0]).sub_(z), dim=1)
+
+    def _kth_by_groups(self, closeness: Tensor) -> Tensor:
         # Maxima without their indices are far cheaper, and the k nearest lie in the k groups with the largest.
         groups = closeness.unflatten(1, (-1, GROUP)).amax(2).topk(self.k).indices
-        candidates = (groups[..., None] * GROUP + torch.arange(GROUP, device=z.device)).flatten(1)
-        index = candidates.gather(1, self._kth(closeness.gather(1, candidates)))[:, 0]
-        return vector_norm(z - self.points.index_select(0, index), dim=1)
+        candidates = (groups[..., None] * GROUP + torch.arange(GROUP, device=closeness.device)).flatten(1)
+        return candidates.gather(1, self._kth(closeness.gather(1, candidates)))
 
     def _kth(self, closeness: Tensor) -> Tensor:
         return closeness.max(1, keepdim=True).indices if self.k == 1 else closeness.topk(self.k).indices[:, -1:]
