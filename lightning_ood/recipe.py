@@ -108,7 +108,7 @@ def _without_classes(stages: list[Layer], layouts: list[Layer]) -> list[Assignme
     placed = [Assignment(layer.name, NormalizedMahalanobis(SHRINKAGE), {"all": 1 / len(stages)}) for layer in stages]
     placed += [Assignment(layer.name, _with_norm(layer), {"all": 1 / len(stages)}) for layer in layouts + stages]
     # A mixture sees clusters that one Gaussian cannot. Neighbours would too, but would store training rows.
-    return [*placed, Assignment(stages[0].name, PCAMixture(rank=MIXTURE_RANK), {"all": 0.75})]
+    return [*placed, Assignment(stages[0].name, PCAMixture(rank=MIXTURE_RANK), {"all": 1.5})]
 
 
 def _with_norm(layer: Layer) -> Detector:

@@ -42,6 +42,10 @@ class DenseScatter:
     def trace(self) -> float:
         return float(self.upper.trace())
 
+    def lower(self, count: float) -> Tensor:
+        """Return the covariance on and below the diagonal, which is all that a decomposition reads."""
+        return self.upper.T / count
+
     def covariance(self, count: float) -> Tensor:
         return self.upper.triu().add_(self.upper.triu(1).T).div_(count)
 
@@ -51,7 +55,7 @@ class DenseScatter:
     def spectrum(self, count: float) -> Spectrum:
         if self.few_rows is not None:
             return Spectrum.of_rows(self.few_rows, count)
-        return Spectrum.of_matrix(self.covariance(count))
+        return Spectrum.of_matrix(self.lower(count))
 
 
 class SketchedScatter:

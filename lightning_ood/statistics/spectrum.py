@@ -17,8 +17,8 @@ class Spectrum(NamedTuple):
 
     @classmethod
     def of_matrix(cls, matrix: Tensor) -> "Spectrum":
-        values, vectors = torch.linalg.eigh(matrix)
-        return cls(values.flip(0).clamp_min(0), vectors.flip(1), float(matrix.trace()))
+        values, vectors = torch.linalg.eigh(matrix)  # column-major, so the flip below moves whole vectors
+        return cls(values.flip(0).clamp_min(0), vectors.T.flip(0).T, float(matrix.trace()))
 
     @classmethod
     def of_rows(cls, rows: Tensor, count: float) -> "Spectrum":

@@ -64,7 +64,7 @@ Whitening = CholeskyWhitening | LowRankWhitening
 def whitening_of(scatter: Scatter, count: float, shrinkage: float) -> Whitening:
     """Whiten `scatter / count` after adding `shrinkage` times its mean variance to the diagonal."""
     if isinstance(scatter, DenseScatter):
-        return CholeskyWhitening(scatter.covariance(count), shrinkage)
+        return CholeskyWhitening(scatter.lower(count), shrinkage)
     return LowRankWhitening(scatter.spectrum(count), shrinkage)
 
 

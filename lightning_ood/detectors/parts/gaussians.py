@@ -34,7 +34,7 @@ class Gaussians(Fitted):
             pooled.add(torch.cat([component.factor for component in components[start : start + 32]]).double())
         if not pooled.trace > 0:
             raise FitError("its rows do not vary within their classes. Fit on more rows or another layer")
-        self.whitening = CholeskyWhitening(pooled.covariance(sum(component.size for component in components)), 0.0)
+        self.whitening = CholeskyWhitening(pooled.lower(sum(component.size for component in components)), 0.0)
 
         bases, variances, tails = [], [], []
         for size, _, factor in components:
