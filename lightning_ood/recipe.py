@@ -22,7 +22,7 @@ SHRINKAGE = 1e-3
 MIXTURE_RANK = 32
 # In standard deviations. A change of appearance is far out when it shows at all, so its group can start from behind,
 # where its noise does not dilute the faint sign of a new class.
-HANDICAPS = {"appearance": 1.0}
+HANDICAPS = {"appearance": 0.75}
 
 
 class Layer(NamedTuple):
@@ -84,10 +84,11 @@ def _layers_for(detector: Detector, stages: list[Layer], logits: list[Layer]) ->
 
 
 def _default(stages: list[Layer], layouts: list[Layer], logits: list[Layer]) -> list[Assignment]:
+    classifies = logits or any(layer.classes for layer in stages)
+    members = _for_classifier(stages, layouts, logits) if classifies else _without_classes(stages, layouts)
+    fused = {member.key: member for member in members}
     logged = [Assignment(layer.name, detector(), {}) for layer in stages for detector in (DIME, PCAResidual)]
-    if logits or any(layer.classes for layer in stages):
-        return logged + _for_classifier(stages, layouts, logits)
-    return logged + _without_classes(stages, layouts)
+    return list(({assignment.key: assignment for assignment in logged} | fused).values())
 
 
 def _for_classifier(stages: list[Layer], layouts: list[Layer], logits: list[Layer]) -> list[Assignment]:
@@ -99,6 +100,7 @@ def _for_classifier(stages: list[Layer], layouts: list[Layer], logits: list[Laye
     for layer in hidden:
         weights = dict.fromkeys(("semantic", "appearance"), 1 / len(hidden))
         placed.append(Assignment(layer.name, RegularizedMahalanobis(SHRINKAGE), weights))
+        placed.append(Assignment(layer.name, DIME(), {"appearance": 0.5 / len(hidden)}))
     for layer in layouts or hidden[:1]:
         placed.append(Assignment(layer.name, _with_norm(layer), {"appearance": 0.5}))
     return placed

@@ -260,7 +260,7 @@ def small():
 
 
 def detectors():
-    sizes = [(2000, 64, 10), (50_000, 1024, 100)]
+    sizes = [(2000, 64, 10), (20_000, 512, 100)]
     print(
         "\n| detector |", *(f"fit, {n:,} × {p:,}, {c} classes | calibrate on 2,000 | score 256 |" for n, p, c in sizes)
     )

@@ -35,7 +35,12 @@ def check_loader(loader: Any, argument: str) -> None:
     for one in flattened(loader):
         if isinstance(one, Iterator):
             raise TypeError(f"{argument} is an iterator, which is used up after one pass. Give a DataLoader or a list.")
-        if isinstance(one, Tensor | str) or not isinstance(one, Iterable) or _is_map_style(one):
+        if (
+            isinstance(one, Tensor | str)
+            or not isinstance(one, Iterable)
+            or isinstance(one, data.Dataset)
+            and not isinstance(one, data.IterableDataset)
+        ):
             raise TypeError(
                 f"{argument} must be a DataLoader or another iterable of batches, not {type(one).__name__}."
             )
@@ -43,8 +48,8 @@ def check_loader(loader: Any, argument: str) -> None:
             raise ValueError(f"{argument} is empty. Give it some rows, or leave it out.")
 
 
-def _is_map_style(value: Any) -> bool:
-    return isinstance(value, data.Dataset) and not isinstance(value, data.IterableDataset)
+def _has_indices(loader: DataLoader) -> bool:
+    return not isinstance(loader.dataset, data.IterableDataset)  # a list or a Hugging Face data set is no `Dataset`
 
 
 def _copy_sampler(sampler: Any, dataset: Any) -> Any:
@@ -57,7 +62,7 @@ def _private(loader: Any, **changes: Any) -> Any:
     if not isinstance(loader, DataLoader):
         return loader
     private = copy.copy(loader)
-    if "batch_sampler" not in changes and _is_map_style(loader.dataset):
+    if "batch_sampler" not in changes and _has_indices(loader):
         changes["sampler"], changes["batch_sampler"] = _copy_sampler(
             (loader.sampler, loader.batch_sampler), loader.dataset
         )
@@ -84,7 +89,7 @@ class Source:
         self.indexed = (
             isinstance(loader, DataLoader)
             and type(loader).__iter__ is DataLoader.__iter__
-            and _is_map_style(loader.dataset)
+            and _has_indices(loader)
             and loader.batch_sampler is not None
             and sized_len(loader.batch_sampler) is not None
         )

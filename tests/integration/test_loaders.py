@@ -57,8 +57,9 @@ def test_every_training_row_counts_once(make, rows):
 
 def test_max_fit_samples_draws_at_random_whatever_the_batching():
     means = []
-    for options in ({"batch_size": 7}, {"shuffle": True}):
-        monitor = fitted(train=loader(X[Y.argsort()], Y.sort().values, **options), max_fit_samples=60, **PLAIN)[2]
+    rows = TensorDataset(X[Y.argsort()], Y.sort().values)
+    for train in (DataLoader(rows, 7), DataLoader(list(rows), 32, shuffle=True)):
+        monitor = fitted(train=train, max_fit_samples=60, **PLAIN)[2]
         assert monitor.metrics["ood/fit/samples"] == 60
         means.append(monitor.scorer.detectors["net.0:input/mahalanobis"].mean)
     torch.testing.assert_close(*means)
