@@ -38,8 +38,7 @@ def check_loader(loader: Any, argument: str) -> None:
         if (
             isinstance(one, Tensor | str)
             or not isinstance(one, Iterable)
-            or isinstance(one, data.Dataset)
-            and not isinstance(one, data.IterableDataset)
+            or (isinstance(one, data.Dataset) and not isinstance(one, data.IterableDataset))
         ):
             raise TypeError(
                 f"{argument} must be a DataLoader or another iterable of batches, not {type(one).__name__}."
