@@ -154,12 +154,15 @@ class LayerStatistics:
         if not self.moments.has_classes:
             values, vectors, _ = self.moments.spectrum
             yield ClassRows(self.count, classes.mean, (vectors * (values * self.count).sqrt()).T)
-        elif scatters and scatters.matrices:
-            for label, count, mean in zip(classes.labels.tolist(), classes.counts.tolist(), classes.means, strict=True):
+            return
+        for (label, rows), count, mean in zip(
+            self.class_samples(), classes.counts.tolist(), classes.means, strict=True
+        ):
+            # A class that is whole in the sample, with fewer rows than columns, is its own smallest factor.
+            if scatters and scatters.matrices and not len(rows) == count < self.width:
                 values, vectors = self.shared(("class", label), partial(torch.linalg.eigh, scatters.matrices[label]))
                 yield ClassRows(count, mean, (vectors * values.clamp_min(0).sqrt()).T)
-        else:
-            for (_, rows), mean in zip(self.class_samples(), classes.means, strict=True):
+            else:
                 yield ClassRows(len(rows), mean, rows - mean)
 
     def of_rows(self, rows: Tensor) -> "LayerStatistics":

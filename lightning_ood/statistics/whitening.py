@@ -18,11 +18,13 @@ class CholeskyWhitening(Fitted):
         super().__init__()
         factor = _cholesky(covariance, shrinkage)
         self.log_determinant = 2 * float(factor.diagonal().log().sum())
-        width = len(factor)
+        # Substitution in float32 errs no more than rounding its result to float32 would.
+        factor, width = factor.float(), len(factor)
         size = max(128, math.ceil(width / 4))
         for start in range(0, width, size):
             end = min(start + size, width)
-            rows = torch.eye(end, dtype=factor.dtype, device=factor.device)[start:]
+            rows = factor.new_zeros(end - start, end)
+            rows.diagonal(start).fill_(1)
             panel = torch.linalg.solve_triangular(factor[:end, :end], rows, upper=False, left=False)
             setattr(self, f"panel_{start // size}", panel)
 

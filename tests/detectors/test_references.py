@@ -181,6 +181,14 @@ def test_float32_blocks_hold_on_wide_ill_conditioned_rows(name):
     np.testing.assert_allclose(scores(detector, x, x[:50], y=labels), expected, rtol=1e-3)
 
 
+@pytest.mark.parametrize("size", [5, 19, 20, 21])
+def test_a_class_with_about_as_few_rows_as_columns_beside_large_ones(size):
+    y = np.where(np.arange(len(Y)) < size, 3, Y)
+    (x,) = as_float32(X)
+    expected = np.min([pca_residual(x[y == label], QUERIES) for label in range(4)], 0)
+    np.testing.assert_allclose(scores("class_pca_residual", x, QUERIES, y=y), expected, rtol=1e-3)
+
+
 def test_knn_among_many_rows():
     x = RANDOM.normal(size=(3000, 20))
     expected = NearestNeighbors(n_neighbors=3).fit(normalize(x)).kneighbors(normalize(QUERIES))[0][:, -1]
