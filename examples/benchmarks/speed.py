@@ -11,6 +11,7 @@ from pathlib import Path
 
 import lightning as L
 import numpy as np
+import onnxruntime
 import torch
 from backbones import BiLSTMTagger, Classifier, Regressor, ResNet8, WineMLP
 from harness import quiet_trainer as trainer
@@ -38,6 +39,19 @@ def loader(*tensors, batch_size):
 def repeated(scorer, rows):
     for _ in range(20):
         only(scorer, rows)
+
+
+def in_onnx(work, guard, x, repeats):
+    """Time the guard's graph against the bare model's."""
+    options = onnxruntime.SessionOptions()
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # or each slows the other
+    with tempfile.TemporaryDirectory() as folder:
+        paths = [f"{folder}/bare.onnx", f"{folder}/guard.onnx"]
+        torch.onnx.export(guard.model, (x[:1],), paths[0], external_data=False, verbose=False)
+        guard.export_onnx(paths[1], x[:2])
+        sessions = [onnxruntime.InferenceSession(path, options) for path in paths]
+    runs = [partial(session.run, None, {session.get_inputs()[0].name: x[:1].numpy()}) for session in sessions]
+    overhead(f"ONNX Runtime, {work}, batch 1", *race(*runs, repeats=repeats))
 
 
 def core():
@@ -154,6 +168,7 @@ def resnet():
             *race(lambda: model(images[:1]), lambda: guard(images[:1]), repeats=100),
             1.15,
         )
+    in_onnx("ResNet-50", guard, images, 100)
     data = loader(images, batch_size=1)
     overhead(
         "`trainer.predict`, ResNet-50, batch 1",
@@ -230,6 +245,7 @@ def small():
             "`OODGuard`, an MLP of 5,000 weights, batch 1",
             *race(lambda: model(x[:1]), lambda: guard(x[:1]), repeats=1000),
         )
+    in_onnx("that MLP", guard, x, 1000)
     overhead(
         "`trainer.predict`, that MLP, batch 256",
         *race(lambda: bare.predict(model, data), lambda: watched.predict(model, data)),
