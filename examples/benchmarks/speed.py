@@ -61,7 +61,7 @@ def core():
         fit = partial(streamed, "class_mahalanobis", rows, labels)
         speed_up(
             f"fit `class_mahalanobis`, 50,000 rows, {size}",
-            *race(partial(peer.fit_features, rows, labels), fit, repeats=repeats),
+            *race(partial(peer.fit_features, rows, labels), fit, repeats=15),
             2,
         )
         svd = partial(torch.linalg.svd, rows, full_matrices=False)
@@ -158,7 +158,7 @@ def resnet():
     data, bare = loader(images, batch_size=16), trainer()
     overhead(
         "`trainer.predict`, ResNet-50, batch 16",
-        *race(lambda: bare.predict(model, data), lambda: watched.predict(model, data), repeats=5),
+        *race(lambda: bare.predict(model, data), lambda: watched.predict(model, data), repeats=15),
         1.05,
     )
     guard = OODGuard.from_monitor(monitor, model)

@@ -94,7 +94,9 @@ class LayerStatistics:
         """Add finite rows (n, p) with their labels (negative for none) and distinct indices, both on the CPU."""
         while len(rows):
             if self._block is None:
-                self._block = torch.empty(self._block_size, self.width, dtype=torch.float32, device=self.device)
+                # Rows a power of two apart compete for the same cache lines, which slows the products.
+                spaced = torch.empty(self._block_size, self.width + 16, dtype=torch.float32, device=self.device)
+                self._block = spaced[:, : self.width]
             size = min(len(rows), self._block_size - self._filled)
             self._block[self._filled : self._filled + size] = rows[:size]
             self._pending.append((labels[:size], indices[:size]))

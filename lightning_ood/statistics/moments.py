@@ -32,13 +32,19 @@ class Moments:
         total = self.counts + added
         # Centring on the running means first keeps the float32 sums small, however far the features are offset.
         pivots = self.means.to(rows.dtype)
-        _subtract(rows, pivots, slots)
-        offsets = rows.sum(0, True) if len(pivots) == 1 else torch.zeros_like(pivots).index_add_(0, slots, rows)
+        offsets, pieces = torch.zeros_like(pivots), _pieces(rows, slots)
+        for piece, piece_slots in pieces:
+            if len(pivots) == 1:
+                offsets += (piece - pivots).sum(0)
+            else:
+                offsets.index_add_(0, piece_slots, piece - pivots.index_select(0, piece_slots))
         offsets /= added.clamp_min(1).to(rows.dtype)[:, None]
         gaps = (pivots - self.means).to(rows.dtype).add_(offsets)
         # Centred a fraction √(n_old / n_total) of the gap short of their mean, the new rows' outer products already
         # hold Chan's correction, so it needs no product of its own.
-        _subtract(rows, offsets.addcmul_(gaps, -(self.counts / total).sqrt().to(rows.dtype)[:, None]), slots)
+        centres = offsets.addcmul_(gaps, -(self.counts / total).sqrt().to(rows.dtype)[:, None]).add_(pivots)
+        for piece, piece_slots in pieces:
+            piece -= centres if len(centres) == 1 else centres.index_select(0, piece_slots)
         self.scatter.add(rows)
         self.means += gaps.mul_((added / total).to(rows.dtype)[:, None])
         self.counts = total
@@ -78,14 +84,10 @@ class Moments:
         return slots
 
 
-def _subtract(rows: Tensor, table: Tensor, slots: Tensor) -> None:
-    """rows -= table[slots], in pieces that stay in a CPU's cache."""
-    if len(table) == 1:
-        rows -= table
-        return
+def _pieces(rows: Tensor, slots: Tensor) -> list[tuple[Tensor, Tensor]]:
+    """Split both into pieces whose temporaries stay in a CPU's cache."""
     size = max(1, 2**18 // rows.shape[1]) if rows.is_cpu else len(rows)
-    for piece, piece_slots in zip(rows.split(size), slots.split(size), strict=True):
-        piece -= table.index_select(0, piece_slots)
+    return list(zip(rows.split(size), slots.split(size), strict=True))
 
 
 class ClassScatters:

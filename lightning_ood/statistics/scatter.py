@@ -24,8 +24,8 @@ class DenseScatter:
         # As a batch of two halves, the products of narrow panels keep two threads busier.
         halves = rows.unflatten(0, (2, -1)) if len(rows) % 2 == 0 and len(rows) >= 1024 else rows[None]
         for start in range(0, width, panel):
-            product = halves[:, :, start : start + panel].mT @ halves[:, :, start:]
-            self.upper[start : start + panel, start:] += product.sum(0)
+            product = halves[:, :, start:].mT @ halves[:, :, start : start + panel]
+            self.upper[start : start + panel, start:] += product.sum(0).T
 
     def merge(self, other: "Scatter") -> None:
         assert isinstance(other, DenseScatter)

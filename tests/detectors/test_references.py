@@ -171,11 +171,12 @@ def test_scores_equal_the_float64_reference(name, offset, batch):
     np.testing.assert_allclose(scores(detector, x, queries, batch=batch), expected, rtol=1e-3, atol=floor)
 
 
+@pytest.mark.parametrize("offset", [0.05, 5])  # 5 is a thousand standard deviations
 @pytest.mark.parametrize("name", ["dime", "mahalanobis", "class_mahalanobis", "pca_residual"])
-def test_float32_blocks_hold_on_wide_ill_conditioned_rows(name):
+def test_float32_blocks_hold_on_wide_ill_conditioned_rows(name, offset):
     labels = RANDOM.integers(3, size=6000)
     mixing = np.linalg.qr(RANDOM.normal(size=(300, 300)))[0] / np.arange(1, 301)[:, None]  # condition number 1e5
-    (x,) = as_float32((RANDOM.normal(size=(6000, 300)) + labels[:, None] / 5) @ mixing + 0.05)
+    (x,) = as_float32((RANDOM.normal(size=(6000, 300)) + labels[:, None] / 5) @ mixing + offset)
     detector, reference = REFERENCES[name]
     expected = distance(x, x[:50], labels) if name == "class_mahalanobis" else reference(x, x[:50])
     np.testing.assert_allclose(scores(detector, x, x[:50], y=labels), expected, rtol=1e-3)
