@@ -157,14 +157,15 @@ class LayerStatistics:
             values, vectors, _ = self.moments.spectrum
             yield ClassRows(self.count, classes.mean, (vectors * (values * self.count).sqrt()).T)
             return
-        for (label, rows), count, mean in zip(
-            self.class_samples(), classes.counts.tolist(), classes.means, strict=True
-        ):
+        sample = self._samples[Need.CLASS_SAMPLE]
+        for label, count, mean in zip(classes.labels.tolist(), classes.counts.tolist(), classes.means, strict=True):
             # A class that is whole in the sample, with fewer rows than columns, is its own smallest factor.
-            if scatters and scatters.matrices and not len(rows) == count < self.width:
+            small = count < self.width and count == (sample.labels == label).sum()
+            if scatters and scatters.matrices and not small:
                 values, vectors = self.shared(("class", label), partial(torch.linalg.eigh, scatters.matrices[label]))
                 yield ClassRows(count, mean, (vectors * values.clamp_min(0).sqrt()).T)
             else:
+                rows = sample.read(self.indexed, label)[0].to(self.device)
                 yield ClassRows(len(rows), mean, rows - mean)
 
     def of_rows(self, rows: Tensor) -> "LayerStatistics":
