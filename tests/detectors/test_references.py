@@ -171,7 +171,7 @@ def test_scores_equal_the_float64_reference(name, offset, batch):
     np.testing.assert_allclose(scores(detector, x, queries, batch=batch), expected, rtol=1e-3, atol=floor)
 
 
-@pytest.mark.parametrize("offset", [0.05, 5])  # 5 is a thousand standard deviations
+@pytest.mark.parametrize("offset", [0.05, 5, 75])  # 75 is a thousand standard deviations
 @pytest.mark.parametrize("name", ["dime", "mahalanobis", "class_mahalanobis", "pca_residual"])
 def test_float32_blocks_hold_on_wide_ill_conditioned_rows(name, offset):
     labels = RANDOM.integers(3, size=6000)
