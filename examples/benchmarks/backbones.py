@@ -1,6 +1,8 @@
-"""The networks of the four benchmark tasks, and the LightningModules that train them."""
+"""The networks of the benchmark tasks, and the LightningModules that train them."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from itertools import pairwise
 
 import lightning as L
 import torch
@@ -10,6 +12,7 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 PADDING = 0
 IGNORED_LABEL = -100
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 
 
 class ResidualBlock(nn.Module):
@@ -101,12 +104,122 @@ class WineMLP(nn.Module):
         return self.fc(self.hidden2(self.hidden1(measurements)))
 
 
+class MLP(nn.Module):
+    """Inputs (B, ...) of `features` values each to (B, outputs), through hidden layers of these widths."""
+
+    def __init__(self, features: int, widths: Sequence[int], outputs: int, batch_norm: bool = False) -> None:
+        super().__init__()
+        self.hidden = nn.Sequential()
+        for inputs, width in pairwise([features, *widths]):
+            norm = [nn.BatchNorm1d(width)] if batch_norm else []
+            self.hidden.append(nn.Sequential(nn.Linear(inputs, width), *norm, nn.ReLU()))
+        self.fc = nn.Linear(widths[-1], outputs)
+
+    def forward(self, rows: Tensor) -> Tensor:
+        return self.fc(self.hidden(rows.flatten(1)))
+
+
+class ResNet18Probe(nn.Module):
+    """Images (B, 3, H, W), enlarged to 96 × 96, through timm's frozen ImageNet ResNet-18 to logits (B, classes)."""
+
+    def __init__(self, classes: int) -> None:
+        import timm
+
+        super().__init__()
+        self.backbone = timm.create_model("resnet18.a1_in1k", pretrained=True, num_classes=0).requires_grad_(False)
+        self.fc = nn.Linear(512, classes)
+
+    def embed(self, images: Tensor) -> Tensor:
+        return self.backbone(F.interpolate(images, 96, mode="bilinear"))
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.fc(self.embed(images))
+
+
+class SmallViT(nn.Module):
+    """Images (B, 1, 28, 28), as 16 patches, to logits (B, classes)."""
+
+    def __init__(self, classes: int, width: int = 64) -> None:
+        super().__init__()
+        self.patches = nn.Conv2d(1, width, 7, stride=7)
+        self.positions = nn.Parameter(0.1 * torch.randn(16, width))
+        settings = {"dropout": 0.0, "batch_first": True, "norm_first": True}
+        self.blocks = nn.Sequential(*(nn.TransformerEncoderLayer(width, 4, 2 * width, **settings) for _ in range(3)))
+        self.norm = nn.LayerNorm(width)
+        self.fc = nn.Linear(width, classes)
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.fc(self.norm(self.blocks(self.patches(images).flatten(2).mT + self.positions)).mean(1))
+
+
+class RowGRU(nn.Module):
+    """Series (B, T, 28) to logits (B, classes)."""
+
+    def __init__(self, classes: int, width: int = 64) -> None:
+        super().__init__()
+        self.project = nn.Sequential(nn.Linear(28, width), nn.ReLU())
+        self.gru = nn.GRU(width, width, batch_first=True)
+        self.hidden = nn.Sequential(nn.Linear(width, width), nn.ReLU())
+        self.fc = nn.Linear(width, classes)
+
+    def forward(self, series: Tensor) -> Tensor:
+        return self.fc(self.hidden(self.gru(self.project(series))[0].mean(1)))
+
+
+def _mean_of_tokens(states: Tensor, tokens: Tensor) -> Tensor:
+    real = (tokens != PADDING)[..., None]
+    return (states * real).sum(1) / real.sum(1)
+
+
+class MiniLM(nn.Module):
+    """Word pieces (B, T) through the pretrained all-MiniLM-L6-v2 to logits (B, classes)."""
+
+    def __init__(self, classes: int) -> None:
+        from transformers import AutoModel
+
+        super().__init__()
+        self.encoder = AutoModel.from_pretrained(MINILM, add_pooling_layer=False)
+        self.fc = nn.Linear(384, classes)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        states = self.encoder(input_ids=tokens, attention_mask=(tokens != PADDING).long()).last_hidden_state
+        return self.fc(_mean_of_tokens(states, tokens))
+
+
+class BagOfWords(nn.Module):
+    """Token indices (B, T) to logits (B, classes), by way of their mean embedding."""
+
+    def __init__(self, words: int, classes: int, width: int = 128) -> None:
+        super().__init__()
+        self.embedding = nn.Embedding(words, width, padding_idx=PADDING)
+        self.hidden = nn.Sequential(nn.Linear(width, width), nn.ReLU(), nn.Dropout(0.2))
+        self.fc = nn.Linear(width, classes)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return self.fc(self.hidden(_mean_of_tokens(self.embedding(tokens), tokens)))
+
+
+class TextCNN(nn.Module):
+    """Token indices (B, T) to logits (B, classes), by way of the strongest response to any three words."""
+
+    def __init__(self, words: int, classes: int, width: int = 96) -> None:
+        super().__init__()
+        self.embedding = nn.Embedding(words, width, padding_idx=PADDING)
+        self.convolution = nn.Sequential(nn.Conv1d(width, 2 * width, 3, padding=1), nn.ReLU())
+        self.hidden = nn.Sequential(nn.Dropout(0.3), nn.Linear(2 * width, width), nn.ReLU())
+        self.fc = nn.Linear(width, classes)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        responses = self.convolution(self.embedding(tokens).mT) * (tokens != PADDING)[:, None]
+        return self.fc(self.hidden(responses.amax(2)))
+
+
 class Supervised(L.LightningModule, ABC):
     """Trains `net` with Adam on batches of (inputs, targets)."""
 
-    def __init__(self, net: nn.Module) -> None:
+    def __init__(self, net: nn.Module, learning_rate: float = 1e-3) -> None:
         super().__init__()
-        self.net = net
+        self.net, self.learning_rate = net, learning_rate
 
     @abstractmethod
     def loss(self, outputs: Tensor, targets: Tensor) -> Tensor: ...
@@ -130,7 +243,7 @@ class Supervised(L.LightningModule, ABC):
         return self(batch[0])
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        return torch.optim.Adam(self.parameters(), lr=1e-3)
+        return torch.optim.Adam(self.parameters(), lr=self.learning_rate)
 
 
 class Classifier(Supervised):
@@ -144,8 +257,18 @@ class Classifier(Supervised):
         self.log(f"{stage}/accuracy", correct.float().mean(), batch_size=len(correct))
 
 
+class MultiLabel(Supervised):
+    """One or more independent yes-or-no labels per sample, each with its own logit."""
+
+    def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        return F.binary_cross_entropy_with_logits(outputs, targets)
+
+    def log_quality(self, stage: str, outputs: Tensor, targets: Tensor) -> None:
+        self.log(f"{stage}/accuracy", ((outputs > 0) == targets).float().mean(), batch_size=len(targets))
+
+
 class Regressor(Supervised):
-    """One real number per sample."""
+    """One or more real numbers per sample."""
 
     def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
         return F.mse_loss(outputs, targets)

@@ -4,6 +4,8 @@ A data folder holds:
 
 - `{name}.npz` for each image set, with uint8 `images` (N, H, W[, 3]) and int64 `labels`;
 - `ptb_sample.tsv` and `ark_tweets.tsv`, with `token<TAB>tag` lines and a blank line after each sentence;
+- `clinc150.tsv`, with `split<TAB>intent<TAB>text` lines;
+- `letters.csv`, with a letter and its 16 measurements on each line;
 - `winequality-white.csv` and `winequality-red.csv`, as published.
 
 Several of the sets are licensed for non-commercial research only.
@@ -11,6 +13,7 @@ Several of the sets are licensed for non-commercial research only.
 
 import gzip
 import io
+import json
 import re
 import urllib.request
 import zipfile
@@ -19,7 +22,9 @@ from pathlib import Path
 
 import numpy as np
 
+CLINC_URL = "https://raw.githubusercontent.com/clinc/oos-eval/master/data/data_full.json"
 FASHION_URL = "https://github.com/zalandoresearch/fashion-mnist/raw/master/data/fashion/"
+LETTERS_URL = "https://archive.ics.uci.edu/ml/machine-learning-databases/letter-recognition/letter-recognition.data"
 TINY_IMAGENET_URL = "https://cs231n.stanford.edu/tiny-imagenet-200.zip"
 TREEBANK_URL = "https://raw.githubusercontent.com/nltk/nltk_data/gh-pages/packages/corpora/treebank.zip"
 TWEETS_URL = "https://raw.githubusercontent.com/brendano/ark-tweet-nlp/master/data/twpos-data-v0.3/"
@@ -76,6 +81,22 @@ class Sources:
             return _read_sentences(self.data / "ark_tweets.tsv")
         paths = [self._download(TWEETS_URL + name) for name in ("oct27.conll", "daily547.conll")]
         return [sentence for path in paths for sentence in _read_sentences(path)]
+
+    def intents(self) -> list[tuple[str, str, str]]:
+        """CLINC150 as (split, intent, text). The splits are `train`, `val` and `test`; `oos` is no intent of theirs."""
+        if self.data:
+            lines = (self.data / "clinc150.tsv").read_text(encoding="utf-8").splitlines()
+            rows = [line.split("\t", 2) for line in lines if not line.startswith("split\t")]
+        else:
+            splits = json.loads(self._download(CLINC_URL).read_text(encoding="utf-8"))
+            rows = [(split, intent, text) for split, pairs in splits.items() for text, intent in pairs]
+        return [(split.removeprefix("oos_"), intent, text) for split, intent, text in rows]
+
+    def letters(self) -> np.ndarray:
+        """Frey & Slate's letters, (N, 17): the place in the alphabet from 0, and 16 measurements."""
+        path = self.data / "letters.csv" if self.data else self._download(LETTERS_URL)
+        rows = [line.replace('"', "").split(",") for line in path.read_text().split()]
+        return np.array([[ord(row[0]) - ord("A"), *map(int, row[1:])] for row in rows if row[1].isdigit()])
 
     def wine(self, colour: str) -> np.ndarray:
         """Eleven measurements and the quality of each `white` or `red` wine, (N, 12)."""
