@@ -2,62 +2,117 @@
 
 import copy
 import os
-import tempfile
 from collections.abc import Callable, Mapping
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from dataclasses import replace
+from functools import partial
+from typing import Any, Literal
 
 import torch
 from torch import nn
 
 from .capture.batches import cloned
-from .capture.hooks import Capture, require_functions
+from .capture.extractor import FeatureExtractor, require_functions
 from .capture.layers import as_layers
-from .capture.plan import Functions, modules_by_name
-from .export import export_onnx
-from .names import unknown_name
-from .runner import Runner
-from .scorer import OODResult, OODScorer
-from .storage import Fit, checksums_of, read_fit, weights_of
-
-if TYPE_CHECKING:
-    from .callback import OODMonitorCallback
+from .capture.plan import Functions, Tap
+from .capture.twin import twin_in_eval_mode
+from .detectors import Detector
+from .fitting.plain import fit_plain_model
+from .fitting.settings import Settings
+from .scorer import OODScorer, public_view
+from .scoring.batch import BatchScorer
+from .scoring.conformal import check_rate
+from .scoring.result import OODResult
+from .storage.files import read_from_checkpoint, read_safetensors, write_safetensors
+from .storage.fingerprint import Checksums, WeightWatch, served_part
+from .storage.onnx import export_onnx
+from .storage.stored import StoredScorer
 
 
 class OODGuard(nn.Module):
     """Calls the model in eval mode and returns `(prediction, OODResult)`. Safe to call from several threads.
 
-    Make one with `from_checkpoint`, `from_monitor` or `load`. Each takes the model with its weights loaded, and:
+    Make one with `fit`, `from_checkpoint`, `from_monitor` or `load`. The last three take the model with its weights
+    loaded, and these keywords.
 
     Args:
         submodule: The name, within the LightningModule, of the network to serve. The model may be either of the two.
         false_alarm_rate: In place of the stored one.
+        explain: Whether results carry `ood_reason` and `ood_attribution`. By default, as the scorer was fitted.
         mask_fn: If the fit used one. It gets the keyword inputs as a dict, else the one input, else their tuple.
+        group_fn: If the fit used a function. It gets the same. Without it, pass `ood_groups=` to each call.
         layers: The dict with the fit's pooling functions, if it had any.
     """
 
     def __init__(
         self,
-        fit: Fit,
+        stored: StoredScorer,
         model: nn.Module,
         *,
         submodule: str = "",
         false_alarm_rate: float | None = None,
+        explain: bool | None = None,
         mask_fn: Callable | None = None,
+        group_fn: Callable | Literal["class"] | None = None,
         layers: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__()
-        functions = Functions(mask_fn=mask_fn, layers=None if layers is None else as_layers(layers))
-        require_functions(fit.plan, functions, extra_passes=False)
-        fit.scorer.calibration()
-        self._fit, self._submodule = fit, submodule
-        self.model = _twin(_served_part(model, fit, submodule), {}).eval()
+        functions = Functions(mask_fn=mask_fn, layers=None if layers is None else as_layers(layers), group_fn=group_fn)
+        require_functions(stored.plan, functions, extra_passes=False)
+        stored.scorer.calibration()
+        if objection := Settings(None, Functions(group_fn=group_fn), explain=explain).objection(stored.settings):
+            raise ValueError(f"Cannot make this guard: {objection}. Fit with the same argument.")
+        self._stored, self._submodule, self._functions = stored, submodule, functions
+        self.model = twin_in_eval_mode(served_part(model, stored.fingerprint, submodule))
+        self.scorer: OODScorer = public_view(stored.scorer)
         self._check_weights()
-        self.scorer: OODScorer = fit.scorer.to(next(iter(self._weights), torch.zeros(())).device)
         if false_alarm_rate is not None:
             self.false_alarm_rate = false_alarm_rate
-        self._runner = Runner(Capture(self.model, fit.plan, functions, submodule), self.scorer).__enter__()
+        self._extractor = FeatureExtractor(self.model, stored.plan, functions, submodule, slot=-1)
+        self._extractor.attach()
+        self._whole = BatchScorer(
+            self._extractor, stored.scorer, stored.conditions, functions, explains=stored.explains(explain)
+        )
+        self._parts: dict[int, BatchScorer | None] = {}  # for calls that run only so many of the watched layers
         self.eval()
+
+    @classmethod
+    def fit(
+        cls,
+        model: nn.Module,
+        train_dataloader: Any,
+        val_dataloader: Any,
+        *,
+        layers: Any = None,
+        detectors: list[str | Detector] | str | Detector | None = None,
+        auxiliary_ood_dataloader: Any = None,
+        false_alarm_rate: float = 0.05,
+        max_fit_samples: int | Literal["all"] | None = None,
+        forward_fn: Callable | None = None,
+        label_fn: Callable | Literal[False] | None = None,
+        mask_fn: Callable | None = None,
+        group_fn: Callable | Literal["class"] | None = None,
+        explain: bool = False,
+        verbose: bool = True,
+    ) -> "OODGuard":
+        """Fit and calibrate a scorer for any trained module, with no Trainer, on the device where its weights are.
+
+        The other keywords are those of `OODMonitorCallback`. For a model in a DDP wrapper, every rank must call it.
+
+        Args:
+            model: Of a batch, it gets a mapping as keywords, and of a sequence the first item.
+            train_dataloader: In-distribution rows to fit on, such as the training data.
+            val_dataloader: In-distribution rows that the model was not trained on.
+            verbose: Whether to show progress, and to print what was chosen.
+        """
+        functions = {"forward_fn": forward_fn, "label_fn": label_fn, "mask_fn": mask_fn, "group_fn": group_fn}
+        settings, rate = (
+            Settings.checked(detectors, layers, max_fit_samples, explain, **functions),
+            check_rate(false_alarm_rate),
+        )
+        stored = fit_plain_model(
+            model, settings, train_dataloader, val_dataloader, auxiliary_ood_dataloader, rate, verbose
+        )
+        return cls(stored, model, mask_fn=mask_fn, group_fn=group_fn, layers=settings.functions.layers)
 
     @classmethod
     def from_checkpoint(
@@ -69,128 +124,97 @@ class OODGuard(nn.Module):
         weights_only: bool = True,
         **arguments: Any,
     ) -> "OODGuard":
-        """Take the scorer from a Lightning checkpoint. `name` is the monitor's, if there were several."""
-        return cls(read_fit(path, name, weights_only), model, **arguments)
+        """Take the scorer from a Lightning checkpoint.
+
+        Args:
+            path: The checkpoint.
+            model: The model, with that checkpoint's weights loaded.
+            name: The monitor's name, if there were several.
+            weights_only: As in `torch.load`.
+        """
+        return cls(read_from_checkpoint(path, name, weights_only), model, **arguments)
 
     @classmethod
-    def from_monitor(cls, monitor: "OODMonitorCallback", model: nn.Module, **arguments: Any) -> "OODGuard":
-        """Take the scorer that a fitted monitor holds for this model's weights."""
-        fits, submodule = monitor.fits(), arguments.get("submodule", "")
-        checksums = checksums_of(_served_part(model, fits[0], submodule))
-        fit = next((fit for fit in fits if not fit.fingerprint.difference(checksums, submodule)), fits[0])
-        given: dict[str, Any] = {
-            "false_alarm_rate": monitor.false_alarm_rate,
-            "mask_fn": monitor.functions.mask_fn,
-            "layers": monitor.functions.layers,
-        }
-        return cls(copy.deepcopy(fit), model, **given | arguments)
+    def from_monitor(cls, monitor: Any, model: nn.Module, **arguments: Any) -> "OODGuard":
+        """Take the scorer that a fitted `OODMonitorCallback` holds for this model's weights."""
+        cache, submodule = monitor._fitted_cache(), arguments.get("submodule", "")
+        checksums = Checksums.of(served_part(model, cache.current.fingerprint, submodule))
+        matching = (one for one in cache.scorers if not one.fingerprint.difference(checksums, submodule))
+        functions = cache.settings.functions
+        given = {"mask_fn": functions.mask_fn, "group_fn": functions.group_fn, "layers": functions.layers}
+        given |= {"false_alarm_rate": cache.rate, "explain": cache.settings.explain}
+        return cls(copy.deepcopy(replace(next(matching, cache.current), fitted_on=None)), model, **given | arguments)
 
     def save(self, path: str | os.PathLike) -> None:
         """Write the scorer alone, without the model's weights, as a safetensors file."""
-        from safetensors.torch import save
-
-        state = self._fit.state()
-        metadata = {"format": str(state["format"]), "header": state["header"], "digest": state["digest"]}
-        content = save(
-            {name: tensor.clone() for name, tensor in state["tensors"].items()},
-            metadata | {"submodule": self._submodule},
-        )
-        target = Path(path).resolve()
-        with tempfile.TemporaryDirectory(dir=target.parent) as folder:
-            (Path(folder) / target.name).write_bytes(content)
-            (Path(folder) / target.name).replace(target)
+        write_safetensors(path, self._stored, self._submodule)
 
     @classmethod
     def load(cls, path: str | os.PathLike, model: nn.Module, **arguments: Any) -> "OODGuard":
         """Read what `save` wrote."""
-        from safetensors import SafetensorError, safe_open
-
-        try:
-            with safe_open(path, "pt") as file:
-                state: dict[str, Any] = dict(file.metadata() or {})
-                state["tensors"] = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-            state["format"], submodule = int(state["format"]), state["submodule"]
-        except (SafetensorError, KeyError, ValueError) as error:
-            raise ValueError(
-                f"{path} is damaged, or was not written by guard.save. For a checkpoint, use OODGuard.from_checkpoint."
-            ) from error
-        return cls(Fit.from_state(state), model, **{"submodule": submodule} | arguments)
+        stored, submodule = read_safetensors(path)
+        return cls(stored, model, **{"submodule": submodule} | arguments)
 
     @property
     def false_alarm_rate(self) -> float:
+        """The share of in-distribution rows that may be flagged. It can be changed at any time."""
         return self.scorer.false_alarm_rate
 
     @false_alarm_rate.setter
     def false_alarm_rate(self, rate: float) -> None:
         self.scorer.false_alarm_rate = rate
 
-    def forward(self, *args: Any, **kwargs: Any) -> tuple[Any, OODResult]:
-        if not torch.compiler.is_compiling() and self._versions != self._current_versions():
+    def forward(self, *args: Any, ood_groups: Any = None, **kwargs: Any) -> tuple[Any, OODResult]:
+        """Call the model with these inputs. `ood_groups` has each row's group, in place of what `group_fn` gives."""
+        if not torch.compiler.is_compiling() and self._watch.disturbed:
             self._check_weights()
-        runner = self._runner
-        inputs = (args, kwargs)
         batch = kwargs if not args else args[0] if len(args) == 1 and not kwargs else (*args, *kwargs.values())
-        fresh = cloned(inputs) if runner.reruns else inputs
+        step, scorer = partial(self._call, len(args), list(kwargs)), self._whole
         with torch.no_grad():
-            prediction, recording = runner.capture.record(lambda: self.model(*fresh[0], **fresh[1]), batch)
-            scores = runner.score(lambda _: self._call(cloned(inputs)), batch, recording.embeddings(batch))
-            return prediction, self.scorer.judge(scores)
+            given = cloned(batch) if scorer.reruns else batch
+            prediction, recording = self._extractor.record(partial(step, given), batch)
+            taps = recording.reached
+            if len(taps) < len(self._stored.plan.taps) and (part := self._part(taps)):
+                return prediction, part.flag(step, batch, recording.embeddings(batch, taps), ood_groups)[0]
+            return prediction, scorer.flag(step, batch, recording.embeddings(batch), ood_groups)[0]
 
     def export_onnx(self, path: str | os.PathLike, example_inputs: Any) -> None:
-        """Write one graph with the outputs prediction, ood_score, ood_p_value and is_ood.
+        """Write one graph with the outputs `prediction`, `ood_score`, `ood_p_value` and `is_ood`.
 
-        `example_inputs` is a tensor, a tuple of positional inputs or a dict of keyword inputs.
+        Args:
+            path: The file to write.
+            example_inputs: A tensor, a tuple of positional inputs or a dict of keyword inputs.
         """
         self._check_weights()
-        export_onnx(self, self._fit.plan, path, example_inputs)
+        export_onnx(self, self.model, self._stored, path, example_inputs)
 
     def train(self, mode: bool = True) -> "OODGuard":
         """Stay in eval mode: the scorer never saw the model with dropout on or with batch statistics."""
         return super().train(False)
 
-    def _call(self, inputs: tuple[tuple, dict]) -> Any:
-        return self.model(*inputs[0], **inputs[1])
+    def _call(self, positional: int, keywords: list[str], batch: Any) -> Any:
+        if not positional:
+            return self.model(**batch)
+        values = (batch,) if positional == 1 and not keywords else batch
+        return self.model(*values[:positional], **dict(zip(keywords, values[positional:], strict=True)))
 
-    def _current_versions(self) -> list[int]:
-        return [tensor._version for tensor in self._weights]
+    def _part(self, taps: list[Tap]) -> BatchScorer | None:
+        """Return the scorer of the layers that a call got to, as with an autoencoder's encoder or one of two views."""
+        key, stored = hash(tuple(tap.name for tap in taps)), self._stored
+        if key not in self._parts:
+            scorer = None if self._whole.reruns else stored.scorer.restricted([tap.name for tap in taps])
+            self._parts[key] = scorer and BatchScorer(self._extractor, scorer, stored.conditions, self._functions)
+        if part := self._parts[key]:
+            part.scorer.rate = stored.scorer.rate
+            part.scorer.to(stored.scorer.device)
+        return part
 
     def _check_weights(self) -> None:
-        if difference := self._fit.fingerprint.difference(checksums_of(self.model), self._submodule):
+        """Also follow the model to its device."""
+        if difference := self._stored.fingerprint.difference(Checksums.of(self.model), self._submodule):
             raise ValueError(
                 f"The model's weights are not those that the scorer was fitted on: {difference}. Load the weights "
                 "that belong to it first, and to serve the network inside a LightningModule pass submodule='its name'."
             )
-        self._weights = [tensor for tensor in weights_of(self.model).values() if not tensor.is_inference()]
-        self._versions = self._current_versions()
-
-
-def _served_part(model: nn.Module, fit: Fit, submodule: str) -> nn.Module:
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be a module with its weights loaded, not {model!r}.")
-    if not submodule:
-        return model
-    prefixes = {name.rsplit(".", count)[0] for name in fit.fingerprint for count in range(1, name.count(".") + 1)}
-    if submodule not in prefixes:
-        raise unknown_name("submodule", submodule, sorted(prefixes))
-    whole = weights_of(model).keys() >= {name for name in fit.fingerprint if name.startswith(f"{submodule}.")}
-    return modules_by_name(model)[submodule] if whole else model
-
-
-def _twin(module: Any, made: dict[int, nn.Module]) -> nn.Module:
-    """Copy a module tree but share its weights, so that our hooks and eval mode leave the user's own alone.
-
-    The copy is not compiled, since code that is already compiled would never call the hooks.
-    """
-    module = module._modules.get("_orig_mod", module)
-    if id(module) not in made:
-        twin = made[id(module)] = object.__new__(type(module))
-        for name, value in vars(module).items():
-            if name == "_compiled_call_impl" or (
-                hasattr(value, "_torchdynamo_orig_callable") and hasattr(type(module), name)
-            ):
-                continue
-            vars(twin)[name] = copy.copy(value) if name.startswith("_forward_") else value
-        vars(twin)["_modules"] = {
-            name: None if child is None else _twin(child, made) for name, child in module._modules.items()
-        }
-    return made[id(module)]
+        self.scorer.to(next(self.model.parameters(), next(self.model.buffers(), torch.zeros(()))).device)
+        self._watch = WeightWatch(self.model, self._stored.fingerprint, self._submodule)

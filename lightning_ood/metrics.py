@@ -7,7 +7,7 @@ from torch import Tensor
 from torchmetrics import Metric
 from torchmetrics.utilities import dim_zero_cat
 
-from .calibration.separation import ascending, separation
+from .scoring.separation import ascending, separation
 
 
 class OODMetrics(Metric):

@@ -1,64 +1,30 @@
 """Out-of-distribution scores, p-values and flags from embeddings, with no model and no Trainer."""
 
 import json
-import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import _register_namedtuple
 
-from .bank import Bank, Scores
-from .calibration.calibration import Calibration, calibrate
-from .calibration.conformal import rows_needed
-from .calibration.table import ScoreTable
+from .base.precision import learning
+from .base.records import from_record, to_record
+from .capture.recording import Embeddings
+from .capture.weights import weight_and_bias
 from .detectors import Detector
-from .detectors.base import LOGITS_LAYER, Model, resolve
-from .fitted import Fitted, describe, rebuild
-from .fitting import Fitting, report_dropped
-from .precision import full_precision
-from .recipe import Layer
-from .statistics import Need
+from .detectors.base import LOGITS_LAYER, resolve
+from .fitting.calibrating import Evidence, calibrate, finite_rows, rounding_of
+from .fitting.training import TrainingStatistics
+from .scoring.conformal import check_rate
+from .scoring.fitted import FittedScorer
+from .scoring.groups import group_ids
+from .scoring.recipe import Layer
+from .scoring.result import OODResult
+from .scoring.table import ScoreTable, TableWriter
+from .storage.format_1 import migrated_scorer
 
 Features = Mapping[str, Tensor]
 Batches = Features | Iterable[Features | tuple[Features, Tensor | None]]
-
-
-class OODResult(NamedTuple):
-    """One entry per row. The token fields are (B, T), and None without token layers."""
-
-    score: Tensor
-    p_value: Tensor
-    is_ood: Tensor
-    scores: dict[str, Tensor]
-    token_p_value: Tensor | None = None
-    token_is_ood: Tensor | None = None
-    token_mask: Tensor | None = None
-
-
-# torch.export.save writes a named tuple only under a registered name.
-_register_namedtuple(OODResult, serialized_type_name="lightning_ood.OODResult")
-
-
-class Learned(Fitted):
-    """All that a scorer has learned."""
-
-    rows: Calibration | None
-    tokens: Calibration | None
-    training_scores: Tensor | None
-
-    def __init__(self, bank: Bank, training_scores: Tensor | None, samples: int, dropped: int) -> None:
-        super().__init__()
-        self.bank, self.training_scores, self.samples, self.dropped = bank, training_scores, samples, dropped
-        self.rows = self.tokens = None
-
-
-def check_rate(rate: float) -> float:
-    if not 0 < rate < 1:
-        raise ValueError(f"false_alarm_rate is a fraction in (0, 1) such as 0.05, not {rate!r}.")
-    return float(rate)
 
 
 class OODScorer(nn.Module):
@@ -83,7 +49,7 @@ class OODScorer(nn.Module):
         spectra: Also find each layer's rank and 99.5% dimension, for `summary`.
     """
 
-    learned: Learned | None
+    _fitted: FittedScorer | None
 
     def __init__(
         self,
@@ -98,29 +64,131 @@ class OODScorer(nn.Module):
         if sample_size < 2:
             raise ValueError(f"sample_size must be at least 2, not {sample_size!r}.")
         self._detectors = None if detectors is None else resolve(detectors)
-        self._head = None
-        if head is not None:
-            weight = head.weight.detach().float().clone()
-            self._head = (
-                weight,
-                weight.new_zeros(len(weight)) if head.bias is None else head.bias.detach().float().clone(),
-            )
-        self._sample_size, self._spectra = sample_size, spectra
-        self.fitting: Fitting | None = None
-        self.learned = None
-        self.false_alarm_rate = false_alarm_rate
+        self._head = None if head is None else weight_and_bias(head)
+        self._sample_size, self._spectra, self._rate = sample_size, spectra, check_rate(false_alarm_rate)
+        self._statistics: TrainingStatistics | None = None
+        self._fitted = None
+        self.register_buffer("_anchor", torch.zeros(0), persistent=False)  # keeps the device while nothing is fitted
 
     @property
     def false_alarm_rate(self) -> float:
-        return self._rate
+        """The share of in-distribution rows that may be flagged. It can be changed at any time."""
+        return self._rate if self._fitted is None else self._fitted.rate
 
     @false_alarm_rate.setter
     def false_alarm_rate(self, rate: float) -> None:
         self._rate = check_rate(rate)
-        self._warn_if_too_few_rows()
+        if self._fitted is not None:
+            self._fitted.set_rate(rate)
 
-    def start(self, features: Features, labels: Tensor | None = None, head_layer: str | None = None) -> Fitting:
-        """Set up for features like these, failing now if a detector cannot run on them. `update` calls it."""
+    def update(
+        self, features: Features, labels: Any = None, *, mask: Tensor | None = None, indices: Tensor | None = None
+    ) -> None:
+        """Add training rows.
+
+        Args:
+            features: The rows of each layer.
+            labels: A class per row or per token. A negative one is no class.
+            mask: For token layers, True at the real tokens.
+            indices: The rows' places in their data set. With them, the order of arrival has no say in a full sample.
+        """
+        if self._fitted is not None:
+            raise RuntimeError("This scorer is finalized and takes no more rows. Make a new OODScorer to fit again.")
+        features, labels = _as_features(features), _as_labels(labels)
+        statistics = self._statistics = self._statistics or self._new_statistics(features, labels)
+        with learning(statistics.device):
+            # Rows on a device wait there for more, while the caller may write to them.
+            features = {name: z.detach() if z.is_cpu else z.detach().clone() for name, z in features.items()}
+            statistics.update(features, labels, mask, None if indices is None else torch.as_tensor(indices).cpu())
+
+    def finalize(self, tune: bool = False) -> None:
+        """Fit the detectors and drop the statistics.
+
+        Args:
+            tune: Also fit other settings of each detector, for `calibrate` to choose among with `auxiliary` rows.
+        """
+        if self._statistics is not None:
+            with learning(self._statistics.device):
+                self._fitted, self._statistics = self._statistics.finish(tune), None
+            self._fitted.rate = self._rate
+        elif self._fitted is None:
+            raise RuntimeError("There is nothing to fit on. Call update(features) before finalize().")
+
+    def calibrate(self, features: Batches, *, mask: Tensor | None = None, auxiliary: Batches | None = None) -> None:
+        """Calibrate on in-distribution rows that were not fitted on.
+
+        Args:
+            features: A dict, or an iterable of dicts or of `(dict, mask)`.
+            mask: For a single dict with token layers, True at the real tokens.
+            auxiliary: OOD rows in the same form. They choose among settings and weigh the fused score's members.
+        """
+        outliers = None if auxiliary is None else self._table(auxiliary, None, "of the auxiliary OOD set")[0]
+        table, first = self._table(features, mask, "to calibrate on")
+        calibrate(self._scorer, table, Evidence(rounding_of(self._scorer, first), outliers))
+
+    def raw_scores(self, features: Features, mask: Tensor | None = None) -> dict[str, Tensor]:
+        """Return each detector's scores by `"layer/detector"`. A sequence's score is the mean over its tokens."""
+        return self._scorer.by_key(self._scorer.detectors(_detached(features), mask).rows)
+
+    def forward(self, features: Features, mask: Tensor | None = None, groups: Any = None) -> OODResult:
+        """Flag rows. A monitor's scorer that was calibrated with a `group_fn` function needs their `groups`."""
+        scorer = self._scorer
+        scores = scorer.detectors(_detached(features), mask)
+        if groups is not None:
+            groups = group_ids(groups, len(scores.rows), scores.rows.device)
+        return scorer(scores, scorer.by_key(scores.rows), groups)
+
+    def explain(self, result: OODResult) -> dict[str, Tensor]:
+        """Return the points that each member added to each row's fused score, compared with a typical row's."""
+        if not isinstance(result, OODResult):
+            raise TypeError("explain takes the OODResult of a scorer or a guard. With a Trainer, set log_top_rows=n.")
+        members = [self.keys[column] for column in self._scorer.calibration().fusion.columns]
+        scores = torch.stack([result.scores[key] for key in members], dim=1)
+        return self._scorer.contributions(scores, None if result.token_mask is None else result.token_mask.sum(1))
+
+    @property
+    def keys(self) -> list[str]:
+        """The names of the single scores, `"layer/detector"`."""
+        return self._scorer.detectors.keys
+
+    @property
+    def detectors(self) -> dict[str, Detector]:
+        """The fitted detectors, with the settings that tuning chose."""
+        assignments = self._scorer.detectors.assignments
+        return {key: assignments[self.keys.index(key)].detector for key in self.keys}
+
+    @property
+    def summary(self) -> dict[str, dict[str, Any]]:
+        """By layer, with `spectra=True`: its `dimension`, `rank`, `pca_dimension` and `explained` variance."""
+        return self._scorer.detectors.summary
+
+    @property
+    def is_calibrated(self) -> bool:
+        """Whether there are p-values and flags, and not only raw scores."""
+        return self._fitted is not None and self._fitted.rows is not None
+
+    @property
+    def calibration_samples(self) -> int:
+        """The number of rows that give the p-values."""
+        return len(self._scorer.calibration().fused)
+
+    @property
+    def threshold(self) -> float:
+        """Rows with a fused score above this are flagged. With `group_fn`, each group has its own instead."""
+        return self._scorer.calibration().threshold(self.false_alarm_rate)
+
+    @property
+    def device(self) -> torch.device:
+        """Where the scorer's tensors are."""
+        return self.get_buffer("_anchor").device if self._fitted is None else self._fitted.device
+
+    @property
+    def _scorer(self) -> FittedScorer:
+        if (fitted := self._fitted) is None:
+            raise RuntimeError("The scorer is not fitted. Call update(features) and then finalize() first.")
+        return fitted
+
+    def _new_statistics(self, features: Features, labels: Tensor | None) -> TrainingStatistics:
         if not features:
             raise ValueError("features is empty. Give a dict of layer name to a tensor of shape (n, p).")
         for name, z in features.items():
@@ -128,223 +196,60 @@ class OODScorer(nn.Module):
                 raise ValueError(
                     f"Layer {name!r} has shape {tuple(z.shape)}. Pool it to (n, p), or give (n, tokens, p)."
                 )
-        head = None
-        if self._head is not None:
-            fitting = [
-                name for name, z in features.items() if name != LOGITS_LAYER and z.shape[-1] == self._head[0].shape[1]
-            ]
-            if not fitting:
-                raise ValueError(f"No layer is {self._head[0].shape[1]} wide, as the head's input is.")
-            head = (head_layer or fitting[-1], *self._head)
+        width = self._head and self._head[0].shape[1]
+        feeding = [name for name, z in features.items() if name != LOGITS_LAYER and z.shape[-1] == width]
+        if self._head and not feeding:
+            raise ValueError(f"No layer is {width} wide, as the head's input is.")
         layers = [
-            Layer(
-                name,
-                z.shape[-1],
-                z.ndim == 3,
-                labels is not None and labels.ndim < z.ndim,
-                bool(head and head[0] == name),
-            )
+            Layer(name, z.shape[-1], z.ndim - 2, (), labels is not None and labels.ndim < z.ndim, name in feeding[-1:])
             for name, z in features.items()
         ]
         device = next(iter(features.values())).device
-        self.fitting = Fitting(self._detectors, layers, head, device, self._sample_size, self._spectra)
-        return self.fitting
+        with learning(device):
+            return TrainingStatistics(self._detectors, layers, self._head, device, self._sample_size, self._spectra)
 
-    def update(
-        self, features: Features, labels: Any = None, *, mask: Tensor | None = None, indices: Tensor | None = None
-    ) -> None:
-        """Add training rows. A negative label is no class.
-
-        With the rows' data set `indices`, the bounded sample is the same in whatever order they arrive.
-        """
-        if self.learned is not None:
-            raise RuntimeError("This scorer is finalized and takes no more rows. Make a new OODScorer to fit again.")
-        features, labels = _as_features(features), _as_labels(labels)
-        with _learning(next(iter(features.values())).device if features else torch.device("cpu")):
-            fitting = self.fitting or self.start(features, labels)
-            fitting.update(features, labels, mask, None if indices is None else torch.as_tensor(indices).cpu())
-
-    def finalize(self, tune: bool = False) -> None:
-        """Fit the detectors and drop the statistics. With `tune`, `calibrate` then chooses among candidates."""
-        if self.fitting is None:
-            if self.learned is not None:
-                return
-            raise RuntimeError("There is nothing to fit on. Call update(features) before finalize().")
-        with _learning(self.fitting.device):
-            self.learned = Learned(*self.fitting.finish(tune), self.fitting.rows, self.fitting.dropped)
-        self.fitting = None
-
-    def calibrate(self, features: Batches, *, mask: Tensor | None = None, auxiliary: Batches | None = None) -> None:
-        """Calibrate on in-distribution rows that were not fitted on: a dict, or an iterable of dicts or (dict, mask).
-
-        `auxiliary` OOD rows, in the same form, choose among candidates and weigh the members of the fused score.
-        """
-        outliers = None if auxiliary is None else self._table(auxiliary, None)
-        if auxiliary is not None and outliers is None:
-            raise ValueError("The auxiliary OOD set is empty. Give some rows, or leave it out.")
-        self.calibrate_on(self._table(features, mask), outliers)
-
-    def calibrate_on(self, validation: ScoreTable | None, auxiliary: ScoreTable | None = None) -> None:
-        """Calibrate on single scores that were already measured."""
-        learned = self._learned
-        if validation is None:
-            raise ValueError("There are no rows to calibrate on. Is the validation data empty?")
-        finite = validation.finite()
-        report_dropped(len(validation.rows) - len(finite.rows), len(validation.rows), "to calibrate on")
-        if auxiliary is not None:
-            total, auxiliary = len(auxiliary.rows), auxiliary.finite()
-            report_dropped(total - len(auxiliary.rows), total, "of the auxiliary OOD set")
-        with _learning(torch.device("cpu")):
-            kept, rows, tokens = calibrate(learned.bank, finite, learned.training_scores, auxiliary)
-            assignments = learned.bank.assignments
-            learned.bank.hold([assignments[column] for column in kept])
-            if learned.training_scores is not None:
-                learned.training_scores = learned.training_scores[:, kept]
-            device = self.device
-            learned.rows, learned.tokens = rows.to(device), tokens and tokens.to(device)
-        self._warn_if_too_few_rows()
-
-    def raw_scores(self, features: Features, mask: Tensor | None = None) -> dict[str, Tensor]:
-        """Return each detector's scores by `"layer/detector"`. A sequence's score is the mean over its tokens."""
-        return self._by_key(self.measure(_as_features(features), mask).rows)
-
-    def forward(self, features: Features, mask: Tensor | None = None) -> OODResult:
-        return self.judge(self.measure(_as_features(features), mask))
-
-    def measure(self, features: Features, mask: Tensor | None = None, model: Model | None = None) -> Scores:
-        return self._learned.bank(features, mask, model)
-
-    def judge(self, scores: Scores) -> OODResult:
-        score, p_value = self.calibration()(scores.rows, None if scores.mask is None else scores.mask.sum(1))
-        result = OODResult(score, p_value, p_value <= self._rate, self._by_key(scores.rows))
-        tokens = self._learned.tokens
-        if tokens is None or scores.mask is None:
-            return result
-        token_p_value = tokens(scores.tokens)[1].where(scores.mask, 1)
-        return result._replace(
-            token_p_value=token_p_value, token_is_ood=token_p_value <= self._rate, token_mask=scores.mask
-        )
-
-    def explain(self, result: OODResult) -> dict[str, Tensor]:
-        """Return the points that each member added to each row's fused score, compared with a typical row's."""
-        if not isinstance(result, OODResult):
-            raise TypeError("explain takes the OODResult of a scorer or a guard. With a Trainer, set log_top_rows=n.")
-        scores = torch.stack([result.scores[key] for key in self.keys], dim=1)
-        return self.contributions(scores, None if result.token_mask is None else result.token_mask.sum(1))
-
-    def contributions(self, scores: Tensor, lengths: Tensor | None) -> dict[str, Tensor]:
-        fusion, device = self.calibration().fusion, self.device
-        parts = fusion.contributions(scores.to(device), None if lengths is None else lengths.to(device))
-        return {self.keys[column]: part for column, part in zip(fusion.columns, parts.unbind(1), strict=True)}
-
-    @property
-    def keys(self) -> list[str]:
-        """The names of the single scores, `"layer/detector"`."""
-        return self._learned.bank.keys
-
-    @property
-    def detectors(self) -> dict[str, Detector]:
-        """The fitted detectors, with the settings that tuning chose."""
-        assignments = self._learned.bank.assignments
-        return {key: assignments[self.keys.index(key)].detector for key in self.keys}
-
-    @property
-    def needs(self) -> Need:
-        return self.fitting.needs if self.fitting else self._learned.bank.needs
-
-    @property
-    def summary(self) -> dict[str, dict[str, Any]]:
-        """By layer, with `spectra=True`: its `dimension`, `rank`, `pca_dimension` and `explained` variance."""
-        return self._learned.bank.summary
-
-    @property
-    def is_calibrated(self) -> bool:
-        return self.learned is not None and self.learned.rows is not None
-
-    def calibration(self) -> Calibration:
-        """Return the calibration of the rows, or fail with how to get one."""
-        rows = self._learned.rows
-        if rows is None:
-            raise RuntimeError(
-                "The scorer is not calibrated, so it has raw scores but no p-values or flags. Call "
-                "monitor.calibrate(trainer, model, dataloader) or scorer.calibrate(features) with validation data."
-            )
-        return rows
-
-    @property
-    def calibration_samples(self) -> int:
-        """The number of rows that give the p-values."""
-        return len(self.calibration().fused)
-
-    @property
-    def threshold(self) -> float:
-        """Rows with a fused score above this are flagged."""
-        fused = self.calibration().fused
-        flagged = int((torch.arange(1, len(fused) + 1, dtype=torch.float32) / (len(fused) + 1) <= self._rate).sum())
-        return float(fused[-flagged]) if flagged else torch.inf
-
-    @property
-    def device(self) -> torch.device:
-        return next(self.buffers(), torch.zeros(())).device
-
-    @property
-    def _learned(self) -> Learned:
-        learned = self.learned
-        if learned is None:
-            raise RuntimeError("The scorer is not fitted. Call update(features) and then finalize() first.")
-        return learned
-
-    def _by_key(self, rows: Tensor) -> dict[str, Tensor]:
-        scores: dict[str, Tensor] = {}
-        for key, column in zip(self.keys, rows.unbind(1), strict=True):
-            scores.setdefault(key, column)  # until tuning has chosen, the default candidate
-        return scores
-
-    def _table(self, batches: Any, mask: Tensor | None) -> ScoreTable | None:
-        tables, start = [], 0
+    def _table(self, batches: Any, mask: Tensor | None, purpose: str) -> tuple[ScoreTable, Embeddings]:
+        """Return the finite rows' scores, and the first batch."""
+        tables: list[ScoreTable] = []
+        writer, start, first = TableWriter(tables.append), 0, Embeddings({})
         for batch in [(batches, mask)] if isinstance(batches, Mapping | Tensor) else batches:
             features, mask = batch if isinstance(batch, tuple) else (batch, None)
-            scores = self.measure(_as_features(features), mask)
-            tables.append(ScoreTable.of(scores, torch.arange(start, start := start + len(scores.rows))))
-        return ScoreTable.cat(tables)
-
-    def _warn_if_too_few_rows(self) -> None:
-        if self.is_calibrated and self.calibration_samples < (needed := rows_needed(self._rate)):
-            warnings.warn(
-                f"{self.calibration_samples} calibration rows are too few to ever flag a finite row at "
-                f"false_alarm_rate={self._rate:g}: that takes at least {needed}. Calibrate on more, or raise the rate.",
-                stacklevel=3,
-            )
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "OODScorer":
-        # Follow a model to another device, but not to another dtype: whitening does not survive half precision.
-        def move(tensor: Tensor) -> Tensor:
-            moved = fn(tensor)
-            return moved if moved.dtype == tensor.dtype else tensor.to(moved.device)
-
-        return super()._apply(move, recurse)
+            embeddings = Embeddings(_detached(features), mask)
+            scores, first = self._scorer.detectors(*embeddings[:2]), first if start else embeddings
+            writer.add(scores, torch.arange(start, start := start + len(scores.rows)))
+        writer.flush()
+        return finite_rows(ScoreTable.cat(tables), purpose), first
 
     def get_extra_state(self) -> Tensor:
-        layout = {"false_alarm_rate": self._rate, "learned": self.learned and describe(self.learned)}
+        record = self._fitted and to_record(self._fitted, "_fitted.")
+        layout = {"format": 2, "false_alarm_rate": self.false_alarm_rate, "scorer": record}
         return torch.frombuffer(bytearray(json.dumps(layout).encode()), dtype=torch.uint8)
 
     def set_extra_state(self, state: Tensor) -> None:
         """`_load_from_state_dict` has used it already: it needs the tensors too."""
 
-    def _load_from_state_dict(self, state_dict: Mapping[str, Tensor], prefix: str, *args: Any, **kwargs: Any) -> None:
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any) -> None:
         if (stored := state_dict.get(f"{prefix}_extra_state")) is not None:
-            layout = json.loads(stored.cpu().numpy().tobytes())
-            with torch.inference_mode(False):
-                self.learned = layout["learned"] and rebuild(layout["learned"], state_dict, f"{prefix}learned.")
-            self.fitting, self._rate = None, layout["false_alarm_rate"]
+            layout, device = json.loads(bytes(stored.tolist())), self.device
+            record = layout["scorer"] if "format" in layout else migrated_scorer(layout, "")
+            own = [key for key in state_dict if key.startswith(prefix) and key != f"{prefix}_extra_state"]
+            tensors = {key.removeprefix(prefix): state_dict.pop(key) for key in own}
+            self._fitted = record and from_record(record, tensors).to(device)
+            self._statistics, self._rate = None, layout["false_alarm_rate"]
+            # Torch goes on to load the children, from this copy of the state dict.
+            state_dict.update(self._fitted.state_dict(prefix=f"{prefix}_fitted.") if self._fitted else {})
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
 
-@contextmanager
-def _learning(device: torch.device) -> Iterator[None]:
-    # Tensors made in inference mode could neither be updated later nor carry deep_mahalanobis's gradient.
-    with torch.inference_mode(False), torch.no_grad(), full_precision(device):
-        yield
+def public_view(fitted: FittedScorer) -> OODScorer:
+    """Return an `OODScorer` over a monitor's or a guard's scorer."""
+    scorer = OODScorer()
+    scorer._fitted = fitted
+    return scorer
+
+
+def _detached(features: Any) -> dict[str, Tensor]:
+    return {name: z.detach() if z.requires_grad else z for name, z in _as_features(features).items()}
 
 
 def _as_features(features: Any) -> dict[str, Tensor]:
@@ -358,7 +263,7 @@ def _as_features(features: Any) -> dict[str, Tensor]:
 def _as_labels(labels: Any) -> Tensor | None:
     if labels is None:
         return None
-    labels = torch.as_tensor(labels).cpu()
+    labels = torch.as_tensor(labels)
     if labels.is_floating_point() and (labels != labels.round()).any():
         raise ValueError("labels are class numbers, and these have fractions. Leave them out for regression.")
-    return labels[:, 0].long() if labels.shape[1:] == (1,) else labels.long()
+    return (labels[:, 0] if labels.shape[1:] == (1,) else labels).to(torch.long, copy=True)

@@ -2,6 +2,7 @@
 
 from torch import nn
 
+from .network import Network
 from .plan import Side
 from .trace import CONVOLUTIONS, Call, Seen, Trace
 
@@ -9,9 +10,9 @@ _CHANNELS_FIRST = (*CONVOLUTIONS, nn.modules.batchnorm._NormBase, nn.GroupNorm)
 _CHANNELS_LAST = (nn.Linear, nn.Embedding, nn.RNNBase, nn.MultiheadAttention)
 
 
-def batch_axis(trace: Trace, call: Call, side: Side) -> int | None:
+def batch_axis(network: Network, call: Call, side: Side) -> int | None:
     """Return the axis with one entry per sample, or None if there is none or it cannot be told."""
-    seen, (size, _) = call.seen(side), trace.batch_size
+    seen, size, trace = call.seen(side), network.rows, network.trace
     if seen is None or len(seen.shape) < 2:
         return None
     if seen.packed or not (trace.time_major_modules and len(seen.shape) == 3 and seen.shape[1] == size):
@@ -29,14 +30,14 @@ def batch_axis(trace: Trace, call: Call, side: Side) -> int | None:
     return None
 
 
-def channel_axis(trace: Trace, call: Call, side: Side) -> int | None:
+def channel_axis(network: Network, call: Call, side: Side) -> int | None:
     """Return the feature axis once the samples are on axis 0, or None if the evidence leaves it open."""
     seen = call.seen(side)
     assert seen
     last = len(seen.shape) - 1
-    if last == 1 or seen.packed or batch_axis(trace, call, side) == 1:
+    if last == 1 or seen.packed or batch_axis(network, call, side) == 1:
         return last
-    for witness, axis in _witnesses(trace, seen):
+    for witness, axis in _witnesses(network.trace, seen):
         matches = [candidate for candidate in (1, last) if seen.shape[candidate] == witness.shape[axis]]
         if witness.permutations == seen.permutations and len(witness.shape) == len(seen.shape):
             if axis % len(seen.shape) in matches or not matches:

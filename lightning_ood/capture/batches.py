@@ -1,11 +1,11 @@
-"""Reading batches of any shape: tensors, sequences, mappings, dataclasses and packed sequences."""
+"""Reading batches of any shape: tensors, sequences, mappings, dataclasses, packed sequences and objects."""
 
 import copy
 import dataclasses
-from collections.abc import Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 Path = list[int | str]
@@ -19,17 +19,26 @@ def parts(value: Any) -> list[tuple[Any, Any]]:
     """Return the keys and items of a container, and nothing for anything else."""
     if isinstance(value, Mapping):
         return list(value.items())
-    if dataclasses.is_dataclass(value):
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return [(field.name, getattr(value, field.name)) for field in dataclasses.fields(value)]
-    return list(enumerate(value)) if is_sequence(value) else []
+    if is_sequence(value):
+        return list(enumerate(value))
+    # An object that can be moved to a device, such as a batch of graphs, holds tensors.
+    movable = hasattr(type(value), "to") and not isinstance(value, Tensor | PackedSequence | nn.Module)
+    return list(getattr(value, "__dict__", {}).items()) if movable else []
 
 
 def leaves(value: Any) -> Iterator[tuple[Path, Tensor | PackedSequence]]:
     if isinstance(value, Tensor | PackedSequence):
         yield [], value
+        return
     for key, item in parts(value):
         for path, leaf in leaves(item):
             yield [key, *path], leaf
+
+
+def tensors_of(value: Any) -> list[Tensor]:
+    return [leaf.data if isinstance(leaf, PackedSequence) else leaf for _, leaf in leaves(value)]
 
 
 def find(value: Any, path: Path) -> Any:
@@ -64,22 +73,11 @@ def sizes(batch: Any, time_major: bool = False) -> list[int]:
     return found + [len(item) for _, item in parts(batch) if is_sequence(item)]
 
 
-def cloned(value: Any) -> Any:
+def replaced(batch: Any, change: Callable[[Tensor], Tensor]) -> Any:
+    """Copy a batch, with each of its tensors changed."""
+    return copy.deepcopy(batch, {id(tensor): change(tensor) for tensor in tensors_of(batch)})
+
+
+def cloned(batch: Any) -> Any:
     """Copy a batch, so that a step which edits it in place can run again."""
-    if isinstance(value, Tensor):
-        return value.detach().clone()
-    if isinstance(value, PackedSequence):
-        return value._replace(data=value.data.detach().clone())
-    if isinstance(value, MutableMapping):
-        result = copy.copy(value)
-        result.update({key: cloned(item) for key, item in value.items()})
-        return result
-    if dataclasses.is_dataclass(value):
-        result = copy.copy(value)  # type: ignore[arg-type]
-        for name, item in parts(value):
-            object.__setattr__(result, name, cloned(item))
-        return result
-    if isinstance(value, list | tuple):
-        items = [cloned(item) for item in value]
-        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
-    return value
+    return replaced(batch, lambda tensor: tensor.detach().clone())

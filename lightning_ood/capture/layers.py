@@ -6,12 +6,13 @@ from typing import Any
 
 from torch import nn
 
+from ..base.names import unknown_name
 from ..detectors.base import LOGITS_LAYER
-from ..names import unknown_name
 from .axes import batch_axis, channel_axis
+from .network import Network
 from .plan import Plan, Side, Tap, modules_by_name
 from .pooling import POOLINGS
-from .trace import Call, Trace
+from .trace import Call
 
 Layers = Mapping[str, str | Callable | None]
 
@@ -64,26 +65,31 @@ def _split(pattern: str) -> tuple[Side, str]:
 
 
 def layer_name(module: str, side: Side) -> str:
-    return f"{module}:{side}" if side == "input" or module == LOGITS_LAYER else module
+    return f"{module}:{side}" if side == "input" or module in (LOGITS_LAYER, "") else module
 
 
-def make_tap(trace: Trace, call: Call, side: Side, pooling: str | None) -> Tap:
+def make_tap(network: Network, call: Call, side: Side, pooling: str | None) -> Tap:
     """Describe one side of a call, or raise why it cannot be watched."""
     name, seen = layer_name(call.name, side), call.seen(side)
-    if trace.counts[call.name] > 1:
+    if network.counts[call.name] > 1 and not any(True for _ in call.module.parameters()):
         raise ValueError(
-            f"Layer {name!r} runs {trace.counts[call.name]} times on one batch, so it has no single embedding per "
-            "sample. Name layers that run once, or pass forward_fn=lambda module, batch: … that runs one view."
+            f"Layer {name!r} runs {network.counts[call.name]} times in one pass of the network, so it has no single "
+            "embedding per sample. Name a layer that runs once."
         )
     if seen is None or not seen.floating:
         raise ValueError(f"Layer {name!r} holds no floating-point tensor. Name another layer.")
-    batch = batch_axis(trace, call, side)
+    if not seen.of_input:
+        raise ValueError(
+            f"Layer {name!r} is no function of the input: it is random, or the same for every batch. Name a layer "
+            "before any sampling, or pass a forward_fn that runs it on the clean input."
+        )
+    batch = batch_axis(network, call, side)
     if batch is None:
         raise ValueError(
             f"Layer {name!r} has shape {list(seen.shape)}, in which no axis is clearly the batch's "
-            f"{trace.batch_size[0]} samples. Name another layer, or pass a forward_fn that runs one view."
+            f"{network.rows} samples. Name another layer, or pass a forward_fn that runs one view."
         )
-    channel = 1 if pooling in ("function", "flatten") else channel_axis(trace, call, side)
+    channel = 1 if pooling in ("function", "flatten") else channel_axis(network, call, side)
     if channel is None:
         raise ValueError(
             f"Layer {name!r} has shape {list(seen.shape)}, and nothing shows which axis holds its channels. "
@@ -93,23 +99,25 @@ def make_tap(trace: Trace, call: Call, side: Side, pooling: str | None) -> Tap:
         raise ValueError(f"Layer {name!r} has shape {list(seen.shape)}: no tokens to score. Use another pooling.")
     if len(seen.shape) == 2 and pooling != "function":
         pooling = "none"
-    return Tap(name, call.name, side, pooling or "mean", list(seen.shape), batch, channel)
+    tap = Tap(name, call.name, side, pooling or "mean", list(seen.shape), batch, channel, call=call.number)
+    tap.repeats = network.trace.counts[call.name] > call.number + 1
+    return tap
 
 
-def named_taps(trace: Trace, names: Iterable[str], layers: Layers) -> list[Tap]:
+def named_taps(network: Network, names: Iterable[str], layers: Layers) -> list[Tap]:
     """Return the taps in the order they fire."""
-    calls = {call.name: call for call in trace.calls}
+    calls = {call.name: call for call in (*reversed(network.trace.calls), *reversed(network.calls))}
     names = list(names)
     taps = {}
     for pattern, pooling in layers.items():
         found, side = match(pattern, names)
         if not (ran := [name for name in found if name in calls]):
             inside = [name for name in calls if name.startswith(f"{found[0]}.")]
-            hint = f"Name one inside it, such as {inside[-1]!r}" if inside else "Name a layer that does"
+            hint = f"Name one inside it, such as {inside[0]!r}" if inside else "Name a layer that does"
             raise ValueError(
                 f"Layer {found[0]!r} does not run in evaluation. {hint}, or pass a forward_fn that runs it."
             )
         for name in ran:
-            tap = make_tap(trace, calls[name], side, "function" if callable(pooling) else pooling)
+            tap = make_tap(network, calls[name], side, "function" if callable(pooling) else pooling)
             taps[tap.name] = (calls[name].seen(side).time, tap)  # type: ignore[union-attr]
     return [tap for _, tap in sorted(taps.values(), key=lambda pair: pair[0])]

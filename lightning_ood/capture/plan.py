@@ -9,6 +9,7 @@ from torch import nn
 from .batches import Path, describe_path
 
 Side = Literal["input", "output"]
+WRAPPED = ("_orig_mod", "_forward_module", "_original_module")  # what torch.compile and Fabric add to names
 
 
 class Functions(NamedTuple):
@@ -18,6 +19,7 @@ class Functions(NamedTuple):
     label_fn: Callable | Literal[False] | None = None
     mask_fn: Callable | None = None
     layers: Mapping[str, str | Callable | None] | None = None
+    group_fn: Callable | Literal["class"] | None = None
 
 
 @dataclass
@@ -33,21 +35,28 @@ class Tap:
     channel_axis: int = 1
     masked: bool = False
     width: int = 0
+    call: int = 0  # which of the module's calls in a step
+    repeats: bool = False  # whether the fitted step calls the module again after that
+    mask_call: int = 0  # which call of the mask's module gives its mask
+    constants: dict[str, Any] = field(default_factory=dict)  # of its pooling
 
 
 @dataclass
 class MaskSource:
     """Where the padding mask is read. Reading it at a module lets it be found however the model is called."""
 
-    kind: Literal["function", "batch", "argument", "lengths", "packed", "padding_idx"]
+    kind: Literal["function", "batch", "argument", "lengths", "packed", "padding_idx", "value"]
     module: str | None = None
     path: Path = field(default_factory=list)  # into the batch; for an argument, its position and name
     inverted: bool = False
+    value: float = 0  # what the input is padded with
+    axis: int = 1  # of the input's positions
 
     def __str__(self) -> str:
         if self.kind in ("function", "batch"):
             return "mask_fn" if self.kind == "function" else describe_path(self.path)
-        what = {"packed": "the packed sequence", "padding_idx": "padding_idx"}.get(self.kind) or self.path[1]
+        kinds = {"packed": "the packed sequence", "padding_idx": "padding_idx", "value": f"{self.value:g} in the input"}
+        what = kinds.get(self.kind) or self.path[1]
         return f"{what} of {self.module or 'the module'}"
 
 
@@ -56,10 +65,12 @@ class LabelSource:
     """Where the classes are read: at a path into the batch, or else by `label_fn`."""
 
     path: Path | None
-    per_token: bool
+    per_position: bool
     count: int  # the head's width, or 0
     ignored: int = -100
     bounded: bool = False  # labels from `count` on are no classes
+    binary: bool = False  # they are 0 or 1, or shares, for a head of one logit
+    one_hot: bool = False  # a map has a channel for each class
 
     def __str__(self) -> str:
         return "label_fn" if self.path is None else describe_path(self.path)
@@ -90,6 +101,10 @@ class Plan:
     fields: list[Field] = field(default_factory=list)
     container: Literal["mapping", "sequence", "tensor", "other"] = "other"
     time_major: bool = False
+    views: int = 1  # of each sample, stacked into the batch's rows; negative if a sample's are next to each other
+    unrelated: list[str] = field(default_factory=list)  # the model's children that no watched layer depends on
+    attribution: str | None = None  # the tap that only explanations read
+    multi_label: bool = False  # each logit is a yes or no of its own
 
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any]) -> "Plan":
@@ -103,8 +118,8 @@ class Plan:
 
 
 def plain_name(name: str) -> str:
-    """Return a module's or parameter's name as it is without `torch.compile`."""
-    return ".".join(part for part in name.split(".") if part != "_orig_mod")
+    """Return a module's or parameter's name as it is without wrappers."""
+    return ".".join(part for part in name.split(".") if part not in WRAPPED)
 
 
 def modules_by_name(model: nn.Module) -> dict[str, nn.Module]:

@@ -1,11 +1,19 @@
 """From an activation to one vector per sample. Padding never counts."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
+from functools import lru_cache
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
+
+from ..base.precision import full_precision
+from .plan import Tap
 
 LAYOUT_CELLS = 4  # along each side
+LAYOUT_FLOOR = 0.01  # of the mean cell, added to each before the log
 _CACHED_VALUES = 2**20
 
 # Each reduction takes x (B, C, positions) and a mask (B, 1, positions) or None, and returns float32 (B, width).
@@ -22,6 +30,8 @@ def _max(x: Tensor, mask: Tensor | None) -> Tensor:
 
 
 def _mean_std(x: Tensor, mask: Tensor | None) -> Tensor:
+    if mask is None and not x.is_cpu:  # one launch; on a CPU this kernel is several times slower than the below
+        return torch.cat(torch.std_mean(x.float(), 2, correction=0)[::-1], dim=1)
     mean = _mean(x, mask)
     centred = x - mean[..., None]
     if mask is None:
@@ -38,17 +48,62 @@ def _cls(x: Tensor, mask: Tensor | None) -> Tensor:
     return x.gather(2, first.expand(-1, x.shape[1], 1))[:, :, 0].float()
 
 
-def _layout(x: Tensor, channel_axis: int) -> Tensor:
+def _cell_averages(
+    channels: int, height: int, width: int, device: torch.device, cells: int, floor: float
+) -> tuple[Tensor, Tensor]:
+    """Return the matrices that average over a grid's rows (cells, H), and then over its columns (cells W, cells²)."""
+
+    def averages(size: int) -> Tensor:  # not adaptive pooling, which exports only for sizes that the grid divides
+        cell = torch.arange(size, device=device) * cells // size
+        members = (cell == torch.arange(cells, device=device)[:, None]).float()
+        return members / members.sum(1, keepdim=True)
+
+    with torch.inference_mode(False) if not torch.compiler.is_compiling() else nullcontext():
+        identity = torch.eye(cells, dtype=torch.float32, device=device)
+        columns = (identity[:, None, :, None] * averages(width).T[None, :, None, :]).flatten(2).flatten(0, 1)
+        return averages(height) / channels, columns + floor * columns.mean(1, keepdim=True)
+
+
+_known_cell_averages = lru_cache(64)(_cell_averages)
+
+
+def _layout(x: Tensor, channel_axis: int, constants: Mapping[str, Any]) -> Tensor:
     """Return the log of how active a feature map is in each cell of a coarse grid, which channel means do not show."""
-    activity = x.abs().mean(channel_axis, dtype=torch.float32)  # (B, H, W)
-    for _ in range(2):
-        # Not adaptive pooling, which exports only for sizes that the grid divides.
-        size = activity.shape[2]
-        cell = torch.arange(size, device=x.device) * LAYOUT_CELLS // size
-        members = (cell == torch.arange(LAYOUT_CELLS, device=x.device)[:, None]).float()
-        activity = ((activity[:, :, None] * members).sum(3) / members.sum(1)).mT
-    cells = activity.flatten(1)
-    return (cells + 0.01 * cells.mean(1, keepdim=True)).clamp_min(1e-30).log()
+    activity = x.abs().sum(channel_axis, dtype=torch.float32)  # (B, H, W)
+    averages = _cell_averages if torch.compiler.is_compiling() else _known_cell_averages
+    rows, columns = averages(x.shape[channel_axis], *activity.shape[1:], x.device, **constants)
+    with full_precision(x.device):
+        return (torch.bmm(rows.expand(x.shape[0], -1, -1), activity).flatten(1) @ columns).clamp_min(1e-30).log()
+
+
+def resized(maps: Tensor, size: Sequence[int]) -> Tensor:
+    """Resize (B, C, *S) linearly."""
+    if list(maps.shape[2:]) == list(size):
+        return maps
+    return functional.interpolate(maps, list(size), mode=("linear", "bilinear", "trilinear")[len(size) - 1])
+
+
+def average_pool(maps: Tensor, *arguments: Any) -> Tensor:
+    return (functional.avg_pool2d if maps.ndim == 4 else functional.avg_pool3d)(maps, *arguments)
+
+
+def on_grid(x: Tensor, tap: Tap, grid: Sequence[int] | None) -> Tensor:
+    """Return a feature map as (B, *grid, p). The first layer of a call sets the grid, by its stride."""
+    x, stride = x.movedim(tap.channel_axis, 1), tap.constants["stride"]
+    if tap.constants.get("log_sum"):  # the logits' energy, which does not survive averaging them
+        x = two_sided(x.float(), 1).logsumexp(1, keepdim=True)
+    if grid is not None:
+        stride = [max(1, int(side // cells)) for side, cells in zip(x.shape[2:], grid, strict=True)]
+    x = average_pool(x, stride, stride, 0, grid is None).float()
+    x = x if grid is None else resized(x, grid)
+    if tap.constants.get("centred"):  # a patch stands out from its own image, whatever that image's light
+        x = x - x.mean(list(range(2, x.ndim)), keepdim=True)
+    return x.movedim(1, -1).contiguous()
+
+
+def two_sided(logits: Tensor, axis: int = -1) -> Tensor:
+    """Turn one logit into those of "no" and "yes", which makes its model a classifier like any other."""
+    return torch.cat([-logits, logits], axis) / 2 if logits.shape[axis] == 1 else logits
 
 
 REDUCTIONS: dict[str, Callable[[Tensor, Tensor | None], Tensor]] = {
@@ -60,8 +115,9 @@ REDUCTIONS: dict[str, Callable[[Tensor, Tensor | None], Tensor]] = {
 POOLINGS = (*REDUCTIONS, "flatten", "token")
 
 
-def pool(x: Tensor, pooling: str, channel_axis: int, mask: Tensor | None) -> Tensor:
+def pool(x: Tensor, tap: Tap, mask: Tensor | None) -> Tensor:
     """Pool x (B, ...) into new memory, which a later in-place ReLU cannot overwrite."""
+    pooling, channel_axis = tap.pooling, tap.channel_axis
     if x.ndim == 2:
         return x.to(torch.float32, copy=True)
     if pooling in ("mean_std", "layout") and x.is_cpu and not torch.compiler.is_compiling():
@@ -69,11 +125,9 @@ def pool(x: Tensor, pooling: str, channel_axis: int, mask: Tensor | None) -> Ten
         rows = max(1, _CACHED_VALUES // x.shape[1:].numel())
         if rows < len(x):
             masks = [None] * len(x) if mask is None else mask.split(rows)
-            return torch.cat(
-                [pool(part, pooling, channel_axis, real) for part, real in zip(x.split(rows), masks, strict=False)]
-            )
+            return torch.cat([pool(part, tap, real) for part, real in zip(x.split(rows), masks, strict=False)])
     if pooling == "layout":
-        return _layout(x, channel_axis)
+        return _layout(x, channel_axis, tap.constants)
     if pooling == "flatten":
         if mask is not None:
             x = x.where(mask.unsqueeze(channel_axis), 0)

@@ -8,30 +8,26 @@ from torch import nn
 
 from ..detectors.base import LAYOUT
 from .layers import make_tap
+from .network import Network
 from .plan import Side, Tap
-from .pooling import LAYOUT_CELLS, REDUCTIONS
-from .trace import Call, Seen, Trace
+from .pooling import LAYOUT_CELLS, LAYOUT_FLOOR, REDUCTIONS
+from .trace import Call, Seen
 
 MAX_POOLED_WIDTH = 2048  # past this, the deviations are left out: a batch of one is bound by the matrices' bytes
 
 
-def automatic_taps(trace: Trace, per_token: bool) -> list[Tap]:
-    head = trace.head
-    if head is None or head.input is None:
-        raise ValueError(
-            "No linear or convolutional module ran on the first batch, so there is no layer to choose. "
-            "Pass layers=[…], or a forward_fn that calls the network."
-        )
-    blocks = _blocks(trace, head.input)
-    # A head that is fed tokens flattened into rows has no row per sample, and the last block stands in for its input.
-    sequence = bool(blocks and blocks[-1].output and len(blocks[-1].output.shape) == 3)
-    flattened = sequence and trace.counts[head.name] == 1 and not _tap(trace, head, "input")
-    last: tuple[Call, Side] = (blocks[-1], "output") if flattened else (head, "input")
-    last_tap = make_tap(trace, *last, "token" if per_token else "mean")
+def automatic_taps(network: Network, per_token: bool) -> list[Tap]:
+    head = network.head
+    assert head.input
+    blocks = _blocks(network, head.input)
+    # The head's input may be no embedding, as with ids, or of an unclear form. The last block then stands in for it.
+    ends: list[tuple[Call, Side]] = [(head, "input"), *((block, "output") for block in blocks[-1:]), (head, "output")]
+    last = next((end for end in ends if optional_tap(network, *end)), ends[0])
+    last_tap = make_tap(network, *last, "token" if per_token else "mean")
     if per_token:
         return [last_tap]
 
-    weighted = [call for call in trace.calls if call.bit & head.input.lineage and call.input]
+    weighted = [call for call in network.calls if call.bit & head.input.lineage and call.input]
     places: list[tuple[Call, Side]] = []
     # The input, if it is flat. Where columns are embedded first, it is the vector in which they meet the others.
     first = next((call for call in weighted if not _embeds_column(call)), None)
@@ -42,44 +38,61 @@ def automatic_taps(trace: Trace, per_token: bool) -> list[Tap]:
     # The last block's output is the head's input over again, and has shed what does not serve the classes. Its last
     # layer's input has not. A shortcut reads a tensor that an earlier layer has read, and is passed over.
     readers = {call.input.first_seen: call for call in reversed(weighted) if call.input}
-    places += [(call, "input") for call in weighted if any(call is reader for reader in readers.values())][-1:]
+    places += [(call, "input") for call in weighted if call in readers.values()][-1:]
 
     taps = {last[0].seen(last[1]).first_seen: last_tap}  # type: ignore[union-attr]
-    for call, side in places:
-        if tap := _tap(trace, call, side):
+    for call, side in [*places, *_other_inputs(network, weighted, places)]:
+        if tap := optional_tap(network, call, side):
+            if any(other.name == tap.name and other.call != tap.call for other in taps.values()):
+                tap.name += f"#{tap.call + 1}"
             taps.setdefault(call.seen(side).first_seen, tap)  # type: ignore[union-attr]
     return [*list(taps.values())[1:], last_tap]
+
+
+def _other_inputs(network: Network, weighted: list[Call], places: list[tuple[Call, Side]]) -> list[tuple[Call, Side]]:
+    """Return a late layer on each input that the places so far do not see on its own: a pair's other half, a tower."""
+    seen = [call.seen(side).origins for call, side in places]  # type: ignore[union-attr]
+    joint = network.head.input.origins  # type: ignore[union-attr]
+    found: list[tuple[Call, Side]] = []
+    for call in reversed([*weighted, *network.others]):
+        origins = call.input.origins if call.input else frozenset()
+        apart = all(origins.isdisjoint(other) for other in seen if other != joint or call in network.others)
+        if origins and origins != joint and apart and len(found) < 2 and optional_tap(network, call, "input"):
+            seen.append(origins)
+            found.append((call, "input"))
+    return found
 
 
 def _embeds_column(call: Call) -> bool:
     return isinstance(call.module, nn.Embedding) and call.output is not None and len(call.output.shape) == 2
 
 
-def _blocks(trace: Trace, end: Seen) -> list[Call]:
+def _blocks(network: Network, end: Seen) -> list[Call]:
     """Split the path before the head into the coarsest modules of which none holds over half of its layers."""
     by_depth: dict[int, Call] = {}
     total = end.lineage.bit_count()
-    before = (call for call in trace.calls if call.name and call.depth and call.output and call.output.time < end.time)
-    ended = [call for call in before if call.output and not call.output.lineage & ~end.lineage]  # no teacher, say
+    firsts = {call.name: call for call in reversed(network.calls)}.values()  # a loop's later calls may not happen
+    ended = [call for call in firsts if call.name and call.depth and call.output and call.output.time < end.time]
+    ended = [call for call in ended if call.output and not call.output.lineage & ~end.lineage]
+    ended.reverse()
     for call in sorted(ended, key=lambda call: call.output.time):  # type: ignore[union-attr]
         # At each depth, the end of the outermost module: after its activation, and outside any residual branch.
-        outer = call.level <= by_depth.get(call.depth, call).level
-        if outer and not (isinstance(call.module, nn.Flatten) or _embeds_column(call)) and _tap(trace, call, "output"):
+        outer = len(call.ancestors) <= len(by_depth.get(call.depth, call).ancestors)
+        trivial = isinstance(call.module, nn.Flatten) or _embeds_column(call)
+        if outer and not trivial and optional_tap(network, call, "output"):
             by_depth[call.depth] = call
     depths: list[int] = []
-    for level in sorted({call.level for call in by_depth.values()}):
-        depths = sorted(depth for depth, call in by_depth.items() if call.level <= level)
+    for level in sorted({len(call.ancestors) for call in by_depth.values()}):
+        depths = sorted(depth for depth, call in by_depth.items() if len(call.ancestors) <= level)
         if len(depths) >= 3 and all(2 * (b - a) <= total for a, b in itertools.pairwise([0, *depths, total])):
             break
     return [by_depth[depth] for depth in depths]
 
 
-def _tap(trace: Trace, call: Call, side: Side) -> Tap | None:
-    seen, head = call.seen(side), trace.head
-    if seen and not seen.origins and head and head.input and head.input.origins:
-        return None  # it owes nothing to the batch, like a position embedding, whatever its shape suggests
+def optional_tap(network: Network, call: Call, side: Side) -> Tap | None:
+    """Return the tap with the automatic pooling, or None if this side of the call cannot be watched."""
     try:
-        tap = make_tap(trace, call, side, "mean")
+        tap = make_tap(network, call, side, "mean")
     except ValueError:
         return None
     channels = tap.shape[tap.channel_axis]
@@ -95,5 +108,7 @@ def with_layout(taps: list[Tap]) -> list[Tap]:
             and tap.pooling in REDUCTIONS
             and min(tap.shape[2], tap.shape[4 - tap.channel_axis]) >= LAYOUT_CELLS
         ):
-            return [*taps[:place], replace(tap, name=tap.name + LAYOUT, pooling="layout"), *taps[place:]]
+            constants = {"cells": LAYOUT_CELLS, "floor": LAYOUT_FLOOR}
+            layout = replace(tap, name=tap.name + LAYOUT, pooling="layout", constants=constants)
+            return [*taps[:place], layout, *taps[place:]]
     return taps

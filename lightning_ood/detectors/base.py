@@ -8,8 +8,8 @@ from typing import Any, ClassVar, Protocol
 
 from torch import Tensor
 
-from ..fitted import Fitted, describe
-from ..names import unknown_name
+from ..base.names import unknown_name
+from ..base.records import USER, Storable, to_record
 from ..statistics import LayerStatistics, Need
 
 LOGITS_LAYER = "output"
@@ -31,7 +31,7 @@ class Model(Protocol):
         """Return the layer's embedding after a signed step of the input down the objective's gradient."""
 
 
-class Detector(Fitted):
+class Detector(Storable):
     """Scores the rows of one layer; higher means more out of distribution.
 
     A subclass declares its `needs`, assigns tensors in `fit` and scores in `forward`. The tensors and plain values
@@ -44,13 +44,10 @@ class Detector(Fitted):
     grid: ClassVar[Mapping[str, Sequence[float]]] = {}  # what an auxiliary OOD set may choose from
     by_name: ClassVar[dict[str, type["Detector"]]] = {}
 
-    def __init_subclass__(cls, abstract: bool = False) -> None:
-        super().__init_subclass__()
-        if abstract:
-            return
+    def __init_subclass__(cls, abstract: bool = False, listed: bool = True) -> None:
         cls.name = vars(cls).get("name") or re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", cls.__name__).lower()
-        taken = Detector.by_name.get(cls.name)
-        if taken is None or not taken.__module__.startswith(f"{__package__}."):
+        super().__init_subclass__(record=None if abstract else f"detector/{cls.name}")
+        if listed and not abstract and Detector.by_name.get(cls.name, cls).record_type in (USER, cls.record_type):
             Detector.by_name[cls.name] = cls
 
     def fit(self, statistics: LayerStatistics) -> None:
@@ -85,7 +82,7 @@ class Detector(Fitted):
         return candidates
 
     def extra_repr(self) -> str:
-        return ", ".join(f"{name}={value!r}" for name, value in describe(self)["values"].items())
+        return ", ".join(f"{name}={value!r}" for name, value in to_record(self)["parameters"].items())
 
 
 def resolve(detectors: Any) -> list[Detector]:
@@ -100,7 +97,7 @@ def resolve(detectors: Any) -> list[Detector]:
             raise TypeError(f"detectors takes names and Detector instances such as DIME(rank=64), not {detector!r}.")
         if any(detector.name == other.name for other in resolved):
             raise ValueError(f"Two detectors are named {detector.name!r}. Rename one with .named('…').")
-        describe(detector)  # what cannot be stored must fail now, not after training
+        to_record(detector)  # what cannot be stored must fail now, not after training
         resolved.append(copy.deepcopy(detector))
     if not resolved:
         raise ValueError("detectors is empty. Name at least one, or leave it out for the default set.")

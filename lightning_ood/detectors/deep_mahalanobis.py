@@ -8,9 +8,11 @@ from typing import ClassVar
 
 from torch import Tensor
 
-from ..statistics import Need
+from ..statistics import LayerStatistics, Need
 from .base import Model
 from .mahalanobis import ClassMahalanobis
+
+DEFAULT_EPSILON = 1e-3
 
 
 class DeepMahalanobis(ClassMahalanobis):
@@ -25,5 +27,9 @@ class DeepMahalanobis(ClassMahalanobis):
             raise ValueError(f"epsilon must be 0 or more, not {epsilon!r}.")
         self.epsilon = epsilon
 
+    def fit(self, statistics: LayerStatistics) -> None:
+        super().fit(statistics)
+        self.step = DEFAULT_EPSILON if self.epsilon is None else self.epsilon
+
     def observe(self, model: Model, layer: str) -> Tensor:
-        return model.perturbed(layer, lambda z: self(z).square(), 1e-3 if self.epsilon is None else self.epsilon)
+        return model.perturbed(layer, lambda z: self(z).square(), self.step)

@@ -11,7 +11,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor, nn
 
-from ..fitted import Fitted
+from ..base.records import Storable
 from ..statistics import FitError, LayerStatistics, Need
 from ..statistics.layer import ClassRows
 from .base import Detector, check_positive
@@ -22,7 +22,7 @@ from .parts.mixture import fit_mixture
 from .parts.rank import RankedDetector
 
 
-class Likelihood(Fitted):
+class Likelihood(Storable, record="likelihood"):
     """The negative log-likelihood of a row's coordinates in a subspace."""
 
     def __init__(self, projection: Projection | KernelProjection, classes: Sequence[Sequence[ClassRows]]) -> None:

@@ -1,1 +1,1 @@
-"""What knows Lightning's insides. Its private attributes are touched nowhere else."""
+"""A Lightning Trainer as a backend, its checkpoints, and its test and predict loops."""

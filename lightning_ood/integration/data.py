@@ -1,24 +1,33 @@
 """Where the monitor's data comes from: its arguments, the datamodule's or module's hooks, or the Trainer."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
-from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.core.hooks import DataHooks
-from lightning.pytorch.trainer.connectors.data_connector import _request_dataloader
-from lightning.pytorch.utilities import rank_zero_warn
-from lightning.pytorch.utilities.model_helpers import is_overridden
+from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from .isolation import restored_rng
-from .loaders import Source, check_loader, flattened, sources_of
+from ..capture.rollback import restored_rng
+from ..fitting.engine import FitData
+from ..fitting.loaders import check_loader, flattened, has_indices, private
+from ..fitting.sources import Source, sources_of
+from .backend import TrainerBackend
+from .internals import validation_loaders
 
 
-class FitData(NamedTuple):
-    fit: list[Source]
-    calibration: list[Source]
-    auxiliary: list[Source]
-    fits_training_loader: bool = False  # whether `fit` is what the Trainer itself is reading
+class Zipped:
+    """Several loaders as one, whose batches have the form of their container, as with a `CombinedLoader`."""
+
+    def __init__(self, loaders: Any) -> None:
+        self.loaders, self.structure = tree_flatten(getattr(loaders, "iterables", loaders))
+
+    def __iter__(self) -> Iterator[Any]:
+        return (tree_unflatten(batches, self.structure) for batches in zip(*map(private, self.loaders), strict=False))
+
+
+def can_be_read_again(source: Source) -> bool:
+    """Whether reading leaves all rows for the Trainer. A stream may give each of them only once."""
+    loaders = source.loader.loaders if isinstance(source.loader, Zipped) else [source.loader]
+    return all(has_indices(loader) or isinstance(loader, list | tuple) for loader in loaders)
 
 
 @dataclass
@@ -29,92 +38,64 @@ class Loaders:
     calibration: Any = None
     auxiliary: Any = None
     ood: dict[str, Any] = field(default_factory=dict)
-    max_fit_samples: int | None = None
 
     def __post_init__(self) -> None:
         arguments = {"fit_dataloader": self.fit, "calibration_dataloader": self.calibration}
         for name, loader in (arguments | {"auxiliary_ood_dataloader": self.auxiliary}).items():
             if loader is not None:
                 check_loader(loader, name)
-        if self.max_fit_samples is not None and not (
-            isinstance(self.max_fit_samples, int) and self.max_fit_samples > 1
-        ):
-            raise ValueError(f"max_fit_samples is a number of rows, at least 2, not {self.max_fit_samples!r}.")
         if any(loader is self.auxiliary for loader in self.ood.values()):
             raise ValueError(
                 "auxiliary_ood_dataloader is also among ood_dataloaders, whose metrics would then flatter the scorer. "
                 "Give it rows of its own."
             )
 
-    def for_fit(self, trainer: Trainer, module: LightningModule, train: Any = None, validation: Any = None) -> FitData:
+    def given(self, backend: TrainerBackend, train: Any = None, validation: Any = None) -> FitData:
         """Return what to fit and calibrate on: the loaders passed here, else the monitor's, else a hook's."""
-        with restored_rng():
-            train = _first(train, self.fit, lambda: _from_hook(trainer, module, "ood_fit_dataloader"))
-            validation = self.for_calibration(trainer, module, validation)
-        return FitData(
-            [] if train is None else sources_of(train, max_rows=self.max_fit_samples),
-            validation,
-            [] if self.auxiliary is None else sources_of(self.auxiliary),
+        chosen = _first(self.fit, backend, "ood_fit_dataloader") if train is None else None
+        validation = _first(
+            self.calibration if validation is None else validation, backend, "ood_calibration_dataloader"
         )
+        data = FitData(
+            sources_of(chosen), sources_of(validation), sources_of(self.auxiliary), trusted=chosen is not None
+        )
+        return data if train is None else _with_training(data, train, None)
 
-    def for_calibration(self, trainer: Trainer, module: LightningModule, given: Any = None) -> list[Source]:
-        loader = _first(given, self.calibration, lambda: _from_hook(trainer, module, "ood_calibration_dataloader"))
-        return [] if loader is None else [Source(flattened(loader)[0])]
-
-    def for_training(self, trainer: Trainer, module: LightningModule) -> FitData:
-        """As `for_fit`, with the running Trainer's loaders and limits where the monitor has none."""
-        data = self.for_fit(trainer, module)
-        if not data.fit and trainer.train_dataloader is not None:
-            check_loader(trainer.train_dataloader, "The training loader")
-            data = data._replace(
-                fit=sources_of(trainer.train_dataloader, trainer.limit_train_batches, self.max_fit_samples),
-                fits_training_loader=True,
-            )
-        loop = trainer.fit_loop.epoch_loop.val_loop
-        if not data.calibration and loop._data_source.is_defined() and trainer.limit_val_batches:
-            with restored_rng():  # Lightning asks for the loader only when it first validates
-                loaders = _first(trainer.val_dataloaders, None, lambda: _request_dataloader(loop._data_source))
+    def for_training(self, backend: TrainerBackend) -> FitData:
+        """As `given`, with the running Trainer's loaders and limits where the monitor has none."""
+        trainer, data = backend.trainer, self.given(backend)
+        if not data.training and trainer.train_dataloader is not None:
+            data = _with_training(data, trainer.train_dataloader, trainer.limit_train_batches)
+        if not data.validation and (limit := trainer.limit_val_batches):
+            with restored_rng(backend.device):
+                loaders, together = validation_loaders(trainer)
             if loaders is not None and not (isinstance(loaders, list) and not loaders):
-                data = data._replace(
-                    calibration=[Source(flattened(loaders)[0], trainer.limit_val_batches, representative=True)]
-                )
+                representative = not trainer.fast_dev_run  # type: ignore[attr-defined]
+                zipped = together and isinstance(loaders, dict | list | tuple)
+                data.validation = sources_of(Zipped(loaders) if zipped else loaders, limit, representative)
         return data
 
-    def for_trained(self, trainer: Trainer, module: LightningModule, train: Any, validation: Any) -> FitData:
-        """As `for_fit`, with the datamodule's or module's own loaders where there are no others."""
-        data = self.for_fit(trainer, module, train, validation)
-        if not data.fit:
-            train = _from_hook(trainer, module, "train_dataloader")
-            if train is None:
+    def for_trained(self, backend: TrainerBackend, train: Any, validation: Any) -> FitData:
+        """As `given`, with the datamodule's or module's own loaders where there are no others."""
+        data = self.given(backend, train, validation)
+        if not data.training:
+            if (train := _first(None, backend, "train_dataloader")) is None:
                 raise ValueError("There is no data to fit on. Pass train_dataloader, or a datamodule.")
-            if not data.calibration:
-                validation = _from_hook(trainer, module, "val_dataloader")
-            data = self.for_fit(trainer, module, train, validation)
+            data = _with_training(data, train, None)
+            data.validation = data.validation or sources_of(_first(None, backend, "val_dataloader"))
         return data
 
-    def given_ood_sets(self) -> dict[str, list[Source]]:
-        return {name: sources_of(loader) for name, loader in self.ood.items()}
-
-    def ood_sets(self, trainer: Trainer, module: LightningModule) -> dict[str, list[Source]]:
-        with restored_rng():
-            named = self.ood or named_loaders(_from_hook(trainer, module, "ood_dataloader"))
-        limit = int(trainer.fast_dev_run) or None  # type: ignore[attr-defined]
+    def ood_sets(self, backend: TrainerBackend) -> dict[str, list[Source]]:
+        named = self.ood or named_loaders(_first(None, backend, "ood_dataloader"))
+        limit = int(backend.trainer.fast_dev_run) or None  # type: ignore[attr-defined]
         return {name: sources_of(loader, limit) for name, loader in named.items()}
 
 
-def warn_of_gaps(data: FitData, training: bool) -> None:
-    """Say at the start what the data will not allow at the end."""
-    if not data.calibration:
-        rank_zero_warn(
-            "There is no validation loader to calibrate the OOD scorer on, so it will give raw scores but no flags. "
-            "Pass one, or calibration_dataloader, or call monitor.calibrate(…) afterwards."
-        )
-    if any(source.unbounded for source in data.fit):
-        end = "for as many batches as training takes" if training else "to its end"
-        rank_zero_warn(
-            f"The data to fit the OOD scorer on has no length, and will be read {end}. If it is endless, set "
-            "max_fit_samples or the Trainer's limit_train_batches."
-        )
+def _with_training(data: FitData, loaders: Any, limit: float | None) -> FitData:
+    data.training = sources_of(loaders, limit)
+    if isinstance(getattr(loaders, "iterables", loaders), dict) or len(data.training) > 1:
+        data.combined = Source(Zipped(loaders), limit)
+    return data
 
 
 def named_loaders(loaders: Any) -> dict[str, Any]:
@@ -123,17 +104,19 @@ def named_loaders(loaders: Any) -> dict[str, Any]:
     if not isinstance(loaders, Mapping):
         every = flattened(loaders)
         loaders = {"ood": every[0]} if len(every) == 1 else {f"ood_{place}": one for place, one in enumerate(every)}
+    named = {}
     for name, loader in loaders.items():
         check_loader(loader, f"ood_dataloaders[{name!r}]")
-    return {str(name): loader for name, loader in loaders.items()}
+        if str(name) in named:
+            raise ValueError(f"Two OOD sets would be logged as {str(name)!r}. Rename one.")
+        named[str(name)] = loader
+    return named
 
 
-def _first(given: Any, own: Any, hook: Any) -> Any:
-    return given if given is not None else own if own is not None else hook()
-
-
-def _from_hook(trainer: Trainer, module: LightningModule, name: str) -> Any:
-    for owner in (trainer.datamodule, module):  # type: ignore[attr-defined]
-        if hasattr(owner, name) and (not hasattr(DataHooks, name) or is_overridden(name, owner)):
-            return getattr(owner, name)()
-    return None
+def _first(given: Any, backend: TrainerBackend, hook: str) -> Any:
+    """Return what was given, else what the datamodule's or the module's hook returns."""
+    for owner in (backend.trainer.datamodule, backend.model) if given is None else ():  # type: ignore[attr-defined]
+        if hasattr(owner, hook) and (hook.startswith("ood_") or backend.overrides(hook, owner)):
+            with restored_rng(backend.device):
+                return getattr(owner, hook)()
+    return given

@@ -1,5 +1,6 @@
-"""Which Trainers are supported, working outside their loops, and getting results out of spawned processes."""
+"""Working outside a Trainer's loops, and getting results out of spawned processes."""
 
+import multiprocessing
 import os
 import tempfile
 import uuid
@@ -10,24 +11,9 @@ from typing import Any
 
 import torch
 from lightning.pytorch import LightningDataModule, LightningModule, Trainer
-from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, SingleDeviceStrategy
-from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher
-from lightning.pytorch.trainer import call
 
-
-def check_trainer(trainer: Any) -> None:
-    if not isinstance(trainer, Trainer):
-        raise TypeError(
-            f"OODMonitorCallback needs a Trainer from the `lightning` package, not {type(trainer).__module__}. "
-            "Replace `import pytorch_lightning as pl` with `import lightning.pytorch as pl`."
-        )
-    strategy = trainer.strategy
-    plain = isinstance(strategy, SingleDeviceStrategy | DDPStrategy) and not isinstance(strategy, DeepSpeedStrategy)
-    if not plain or strategy.root_device.type == "xla":
-        raise ValueError(
-            f"OODMonitorCallback does not support {type(strategy).__name__}: its extra passes need whole weights on "
-            "each rank. Train without it, then load the weights and call monitor.fit(…) on one device or with DDP."
-        )
+from .backend import check_trainer, close_ranks
+from .internals import connect, lightning_name
 
 
 def run_standalone(
@@ -37,9 +23,8 @@ def run_standalone(
     datamodule: LightningDataModule | None = None,
 ) -> None:
     """Call `work` on every rank of a Trainer that is not running, with the module connected to it."""
-    check_trainer(trainer)
     module = getattr(module, "_orig_mod", module)
-    if not isinstance(module, LightningModule):
+    if not isinstance(module, lightning_name(trainer, "LightningModule")):
         raise TypeError(f"model must be a LightningModule, not {type(module).__name__}.")
     if launcher := trainer.strategy.launcher:
         launcher.launch(_connected, trainer, module, work, datamodule, trainer=trainer)
@@ -50,21 +35,15 @@ def run_standalone(
 def _connected(
     trainer: Trainer, module: LightningModule, work: Callable, datamodule: LightningDataModule | None
 ) -> None:
-    trainer.strategy.connect(module)
-    module.trainer = trainer
-    trainer._data_connector.attach_datamodule(module, datamodule or trainer.datamodule)  # type: ignore[attr-defined]
-    trainer.strategy.setup_environment()
-    if datamodule is not None:
-        trainer._data_connector.prepare_data()
-        datamodule.setup("fit")
-    call._call_configure_model(trainer)
-    trainer.precision_plugin.convert_module(module)
+    connect(trainer, module, datamodule)
+    check_trainer(trainer)
     work(trainer, module)
+    close_ranks(trainer)
     for logger in trainer.loggers:
         logger.save()
 
 
-class Mailbox:
+class ParentChannel:
     """Carries state from a spawned or forked worker back to its parent, which Lightning does not do for callbacks."""
 
     def __init__(self) -> None:
@@ -73,7 +52,7 @@ class Mailbox:
         weakref.finalize(self, self._path.unlink, missing_ok=True)
 
     def send(self, trainer: Trainer, state: Callable[[], dict[str, Any]]) -> None:
-        if isinstance(trainer.strategy.launcher, _MultiProcessingLauncher) and trainer.local_rank == 0:
+        if multiprocessing.parent_process() and trainer.strategy.launcher and trainer.local_rank == 0:
             with tempfile.NamedTemporaryFile(dir=self._path.parent, delete=False) as file:
                 torch.save(state(), file)
             os.replace(file.name, self._path)

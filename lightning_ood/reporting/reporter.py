@@ -3,15 +3,29 @@
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
+import torch
 from lightning.pytorch import Trainer
 
-from ..calibration.table import ScoreTable
-from ..scorer import OODScorer
-from ..storage import Fit
-from .evaluation import Comparison, compare, fit_metrics, stream_metrics
+from ..capture.plan import Plan
+from ..fitting.summary import plan_text, printable, rows_text, show
+from ..scoring.fitted import FittedScorer
+from ..scoring.groups import far_off
+from ..scoring.separation import ascending
+from ..scoring.table import ScoreTable
+from ..storage.stored import StoredScorer
+from .evaluation import (
+    Comparison,
+    MeasuredSet,
+    compare,
+    fit_metrics,
+    flag_rates,
+    flags_by,
+    stream_metrics,
+    worth_of_flags,
+)
 from .loggers import Sink, sinks_for
-from .tables import anomalous_table, plan_text, printable, results_table
-from .tally import AnomalousRow, Totals, most_anomalous
+from .stream import AnomalousRow, Totals, most_anomalous
+from .tables import anomalous_table, results_table
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -25,16 +39,26 @@ class Reporter:
         self.name = "ood"
         self.metrics: dict[str, float] = {}
         self.anomalous: list[AnomalousRow] = []
-        self._last: tuple[OODScorer, Comparison] | None = None
+        self._last: tuple[FittedScorer, Comparison] | None = None
         self._lines: list[str] = []
+        self._announced: list[str] = []
 
-    def fit(self, trainer: Trainer, fit: Fit) -> None:
-        self._scalars(trainer, metrics := fit_metrics(fit.scorer))
-        self._lines.append(plan_text(fit.plan, int(metrics["fit/calibration_samples"]), fit.scorer.false_alarm_rate))
+    def plan(self, trainer: Trainer, plan: Plan) -> None:
+        """Print what is watched, unless that has been said."""
+        names = [tap.name for tap in plan.taps]
+        if names != self._announced:
+            self._announced = names
+            self._lines.append(plan_text(plan))
+            self.print(trainer)
+
+    def fit(self, trainer: Trainer, stored: StoredScorer) -> None:
+        self._scalars(trainer, fit_metrics(stored.scorer))
+        self.plan(trainer, stored.plan)
+        self._lines.append(rows_text(stored))
         self.print(trainer)
 
     def test(
-        self, trainer: Trainer, scorer: OODScorer, totals: Sequence[Totals], sets: Mapping[str, ScoreTable]
+        self, trainer: Trainer, scorer: FittedScorer, totals: Sequence[Totals], sets: Mapping[str, MeasuredSet]
     ) -> dict[str, float]:
         """Returns the metrics that `trainer.test` hands back."""
         table = ScoreTable.cat([one.table for one in totals])
@@ -43,31 +67,40 @@ class Reporter:
         self._lines.append(f"OOD test: {len(table.rows)} in-distribution rows")
         comparison = compare(scorer, table, sets)
         metrics = comparison.flat()
-        if scorer.is_calibrated:
-            rate = metrics["false_alarm_rate"] = sum(one.flagged for one in totals) / len(table.rows)
-            self._lines[-1] += f", {rate:.1%} flagged at a false-alarm rate of {100 * scorer.false_alarm_rate:g}%"
-        else:
+        if scorer.rows is None:
             self._lines[-1] += "; no fused score or flags until monitor.calibrate(…)"
+        else:
+            rate = metrics["false_alarm_rate"] = flags_by("all", totals)[0][0] / len(table.rows)
+            metrics |= flag_rates(scorer, totals) | worth_of_flags(scorer, table)
+            self._lines[-1] += f", {rate:.1%} flagged at a false-alarm rate of {100 * scorer.rate:g}%"
+            shares = {name: metrics.get(f"accuracy/{name}") for name in ("passed", "flagged")}
+            if found := [f"{share:.1%} of the {name} rows" for name, share in shares.items() if share is not None]:
+                self._lines.append(f"  classified correctly: {', '.join(found)}")
+            if warning := far_off(flags_by("class", totals), scorer.rate):
+                self._lines.append(f"  {warning}")
         self._stream(trainer, "", scorer, totals)
         self._lines += self._comparison(trainer, "", scorer, comparison)
         return self._scalars(trainer, metrics)
 
     def predict(
-        self, trainer: Trainer, scorer: OODScorer, totals: Sequence[Totals], sets: Mapping[str, ScoreTable]
+        self, trainer: Trainer, scorer: FittedScorer, totals: Sequence[Totals], sets: Mapping[str, MeasuredSet]
     ) -> None:
         metrics = {}
-        if scorer.is_calibrated and (rows := sum(one.rows for one in totals)):
+        for flagged, rows in flags_by("all", totals).values():
             drift = [one.drift_row * len(totals) for one in totals if one.drift_row]
-            metrics = {"flag_rate": sum(one.flagged for one in totals) / rows, "drift_alarm": float(bool(drift))}
+            metrics = {"flag_rate": flagged / rows, "drift_alarm": float(bool(drift))} | flag_rates(scorer, totals)
             if drift:
                 metrics["drift_row"] = float(min(drift))
                 self._lines.append(
-                    f"OOD drift alarm at row {min(drift)}: {metrics['flag_rate']:.1%} of {rows} rows flagged"
+                    f"OOD drift alarm: by row {min(drift)} of {rows}, the scores had run higher than the calibration "
+                    "rows' for longer than chance allows. That can happen while few rows pass the threshold, or in "
+                    f"one stretch of sorted data; {flagged / rows:.1%} of all rows were flagged."
                 )
-        self.metrics.pop(f"{self.name}/predict/drift_row", None)
+        self.metrics = {key: value for key, value in self.metrics.items() if not _is_of_one_prediction(self.name, key)}
         self._stream(trainer, "predict/", scorer, totals)
         if sets:
-            comparison = compare(scorer, None, sets)
+            predicted = ascending(torch.cat([one.scores for one in totals]))
+            comparison = compare(scorer, None, sets)._replace(predicted=predicted if len(predicted) else None)
             metrics |= comparison.flat()
             self._comparison(trainer, "predict/", scorer, comparison)
         self._scalars(trainer, {f"predict/{key}": value for key, value in metrics.items()})
@@ -76,7 +109,7 @@ class Reporter:
         """Print what has gathered. Call it once the progress bar is done with the console."""
         lines, self._lines = self._lines, []
         if lines and trainer.is_global_zero:
-            print("\n".join(lines))
+            show(lines)
 
     def figures(self) -> dict[str, "Figure"]:
         from .figures import figures_of
@@ -90,14 +123,14 @@ class Reporter:
         return sinks_for(loggers, self.name, trainer.global_step, trainer.default_root_dir)
 
     def _scalars(self, trainer: Trainer, values: Mapping[str, float]) -> dict[str, float]:
-        for sink in self._sinks(trainer) if values else []:
-            sink.scalars(values)
         named = {f"{self.name}/{key}": value for key, value in values.items()}
         self.metrics |= named
+        for sink in self._sinks(trainer) if values else []:
+            sink.scalars(values)
         return named
 
-    def _stream(self, trainer: Trainer, prefix: str, scorer: OODScorer, totals: Sequence[Totals]) -> None:
-        means, samples = stream_metrics(scorer.keys, totals)
+    def _stream(self, trainer: Trainer, prefix: str, scorer: FittedScorer, totals: Sequence[Totals]) -> None:
+        means, samples = stream_metrics(scorer.detectors.keys, totals)
         self._scalars(trainer, {prefix + key: mean for key, mean in means.items()})
         self.anomalous = most_anomalous([row for one in totals for row in one.anomalous], self.top_rows)
         pictures = [row for row in self.anomalous if row.image is not None]
@@ -110,13 +143,15 @@ class Reporter:
                 from .figures import thumbnails
 
                 sink.figure(f"{prefix}most_anomalous_images", thumbnails(pictures))
+                if pictures[0].overlay is not None:
+                    sink.figure(f"{prefix}overlays", thumbnails(pictures, overlays=True))
 
-    def _comparison(self, trainer: Trainer, prefix: str, scorer: OODScorer, comparison: Comparison) -> list[str]:
+    def _comparison(self, trainer: Trainer, prefix: str, scorer: FittedScorer, comparison: Comparison) -> list[str]:
         """Log the table and the figures. Returns lines for the console."""
         self._last = scorer, comparison
         sinks, lines = self._sinks(trainer), []
         if comparison.metrics:
-            table = results_table(comparison)
+            table = results_table(comparison, scorer.detectors.keys)
             lines.append(table.text())
             for sink in sinks:
                 sink.table(f"{prefix}results", table)
@@ -124,3 +159,7 @@ class Reporter:
             for sink in sinks:
                 sink.figure(prefix + key, figure)
         return lines + [f"  reports and figures: {printable(sink.folder)}" for sink in sinks if sink.wrote_files]
+
+
+def _is_of_one_prediction(name: str, key: str) -> bool:
+    return key.startswith(tuple(f"{name}/predict/{kind}" for kind in ("drift_row", "class/", "group/")))

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..base.transfers import take
 from .moments import ClassScatters, Moments
 from .spectrum import Spectrum
 from .whitening import Whitening, whitening_of
@@ -30,7 +31,7 @@ class Distribution:
         known = labels >= 0
         for labelled in known.unique().tolist():
             chosen = known == labelled
-            part_rows, part_labels = (rows, labels) if chosen.all() else (rows[chosen], labels[chosen])
+            part_rows, part_labels = take(rows, chosen), labels[chosen]
             self._part(labelled).update(part_rows, part_labels.clamp_min(0))
             if labelled and self.class_scatters:
                 self.class_scatters.add(part_rows, part_labels)

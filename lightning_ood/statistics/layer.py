@@ -8,13 +8,15 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
+from ..base.transfers import float64_device, take
 from .distribution import Distribution, FitError
 from .sample import Sample, hash_keys
 from .scatter import MAX_DENSE_WIDTH, SKETCH_RANK
 
-__all__ = ["ClassRows", "FitError", "LayerStatistics", "Need", "unit_length"]
+__all__ = ["MIN_ROWS", "ClassRows", "FitError", "LayerStatistics", "Need", "unit_length"]
 
 T = TypeVar("T")
+MIN_ROWS = 5  # a mean of fewer would give its rows away
 SAMPLE_BYTES = 2**27
 CLASS_SAMPLE_BYTES = 2**29
 CLASS_SCATTER_BYTES = 2**29
@@ -32,6 +34,7 @@ class Need(enum.Flag):
     CLASS_SAMPLE = enum.auto()  # statistics.class_samples()
     CLASS_COVARIANCES = enum.auto()  # statistics.class_factors()
     CLASSES = enum.auto()  # labels are required; statistics.moments.classes
+    CLASS_MEANS = enum.auto()  # statistics.moments.classes, which without labels is one class
     LOGITS = enum.auto()  # runs on the logits in place of an embedding
     HEAD = enum.auto()  # runs on what enters the linear head; statistics.head
     DROPOUT = enum.auto()  # reruns the model with dropout on
@@ -57,11 +60,12 @@ class LayerStatistics:
     normalized_moments: Distribution
     head: tuple[Tensor, Tensor]  # weight (C, p) and bias (C,)
 
-    def __init__(self, width: int, needs: Need, device: torch.device, sample_size: int) -> None:
+    def __init__(self, width: int, needs: Need, device: torch.device, sample_size: int, private: bool = False) -> None:
+        """With `private`, the rows of a class are held back until it has `MIN_ROWS` of them."""
         if Need.CLASS_COVARIANCES in needs:
             needs |= Need.MOMENTS | Need.CLASS_SAMPLE
         self.width, self.needs, self.sample_size = width, needs, sample_size
-        self.device = torch.device("cpu") if device.type == "mps" else device  # MPS has no float64
+        self.device = float64_device(device)
         self.count = 0
         self.indexed = True  # whether the indices are a data set's, and not mere order of arrival
         if Need.MOMENTS in needs:
@@ -81,6 +85,8 @@ class LayerStatistics:
         self._pending: list[tuple[Tensor, Tensor]] = []  # the labels and indices of the block's rows
         self._filled = 0
         self._shared: dict[Hashable, Any] = {}
+        self._admitted = torch.zeros(0, dtype=torch.long) if private else None  # the labels that have enough rows
+        self._held: tuple[Tensor, Tensor, Tensor] | None = None  # the rows, labels and indices of the others
 
     def peak_bytes(self, classes: int) -> int:
         """Estimate the memory that gathering and decomposing will take."""
@@ -117,16 +123,41 @@ class LayerStatistics:
         rows = self._block[: self._filled]
         labels, indices = (torch.cat(column) for column in zip(*self._pending, strict=True))
         self._pending, self._filled = [], 0
+        self._accumulate(*self._admit(rows, labels, indices))
+
+    def _admit(self, rows: Tensor, labels: Tensor, indices: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        if self._admitted is None:
+            return rows, labels, indices
+        if self._held:
+            rows, labels, indices = map(torch.cat, zip(self._held, (rows, labels, indices), strict=True))
+        classes, counts = labels.clamp_min(-1).unique(return_counts=True)
+        self._admitted = torch.cat([self._admitted, classes[counts >= MIN_ROWS]]).unique()
+        enough = torch.isin(labels.clamp_min(-1), self._admitted)
+        self._held = None if enough.all() else (take(rows, ~enough).clone(), labels[~enough], indices[~enough])
+        return take(rows, enough), labels[enough], indices[enough]
+
+    def close(self) -> None:
+        """Take no more rows. Classes that stayed small count as one class together, or are left out."""
+        self.flush()
+        held, self._held = self._held, None
+        if held and self._admitted is not None and len(held[0]) >= MIN_ROWS:
+            rows, labels, indices = held
+            self._accumulate(rows, torch.full_like(labels, int(torch.cat([labels, self._admitted]).max()) + 1), indices)
+        elif held:
+            self.count -= len(held[0])
+
+    def _accumulate(self, rows: Tensor, labels: Tensor, indices: Tensor) -> None:
+        if not len(rows):
+            return
         for sample in self._samples.values():
             sample.update(rows, labels, hash_keys(indices))
         # Float64 where it is cheap, and where so few rows leave the covariance singular that rounding would show.
         if self.width <= 256 or self.count < min(1.25 * self.width, self._block_size):
             rows = rows.double()
-        labels = labels.to(self.device)
         if Need.NORMALIZED_MOMENTS in self.needs:
             self.normalized_moments.update(unit_length(rows), labels)
         if Need.MOMENTS in self.needs:
-            by_class = self.needs & (Need.CLASSES | Need.CLASS_COVARIANCES)
+            by_class = self.needs & (Need.CLASSES | Need.CLASS_MEANS | Need.CLASS_COVARIANCES)
             self.moments.update(rows, labels if by_class else torch.full_like(labels, -1))
 
     def merge(self, other: "LayerStatistics") -> None:
@@ -137,6 +168,11 @@ class LayerStatistics:
             self.normalized_moments.merge(other.normalized_moments)
         for kind, sample in self._samples.items():
             sample.merge(other._samples[kind])
+        if self._admitted is not None and other._admitted is not None:
+            self._admitted = torch.cat([self._admitted, other._admitted])
+            none = torch.zeros(0, dtype=torch.long)
+            rows, labels, indices = other._held or (torch.zeros(0, self.width, dtype=torch.float32), none, none)
+            self._accumulate(*self._admit(rows.to(self.device), labels, indices))
 
     @cached_property
     def sample(self) -> Tensor:

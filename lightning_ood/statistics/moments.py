@@ -5,21 +5,22 @@ import copy
 import torch
 from torch import Tensor
 
+from ..base.transfers import to_device
 from .scatter import Scatter, new_scatter
 
 
 class Moments:
-    """Counts and means per class in float64, and the scatter of the rows around their own class's mean."""
+    """Counts and means per class in float64, and the scatter of the rows around their own class's mean.
+
+    Labels are on the CPU, so that looking them up never waits for the device.
+    """
 
     def __init__(self, width: int, device: torch.device) -> None:
-        self.labels = torch.zeros(0, dtype=torch.long, device=device)  # (C,), ascending
+        self.labels = torch.zeros(0, dtype=torch.long)  # (C,), ascending
+        self.count = 0
         self.counts = torch.zeros(0, dtype=torch.float64, device=device)
         self.means = torch.zeros(0, width, dtype=torch.float64, device=device)
         self.scatter: Scatter = new_scatter(width, device)
-
-    @property
-    def count(self) -> int:
-        return int(self.counts.sum())
 
     @property
     def mean(self) -> Tensor:
@@ -28,7 +29,7 @@ class Moments:
     def update(self, rows: Tensor, labels: Tensor) -> None:
         """Add rows (n, p). They are overwritten with rows whose outer products each adds to its class's scatter."""
         slots = self._slots(labels, rows)
-        added = torch.bincount(slots, minlength=len(self.labels)).double()
+        added = torch.zeros_like(self.counts).index_add_(0, slots, self.counts.new_ones(len(slots)))
         total = self.counts + added
         # Centring on the running means first keeps the float32 sums small, however far the features are offset.
         pivots = self.means.to(rows.dtype)
@@ -47,12 +48,12 @@ class Moments:
             piece -= centres if len(centres) == 1 else centres.index_select(0, piece_slots)
         self.scatter.add(rows)
         self.means += gaps.mul_((added / total).to(rows.dtype)[:, None])
-        self.counts = total
+        self.counts, self.count = total, self.count + len(rows)
 
     def merge(self, other: "Moments") -> Tensor:
         """Add another's rows. Returns, per class of `other`, the row whose outer product is Chan's correction."""
-        labels, added, means = (tensor.to(self.means.device) for tensor in (other.labels, other.counts, other.means))
-        slots = self._slots(labels, means)
+        added, means = other.counts.to(self.means.device), other.means.to(self.means.device)
+        slots = self._slots(other.labels, means)
         gaps = means - self.means[slots]
         share = added / (self.counts[slots] + added)
         corrections = gaps * (self.counts[slots] * share).sqrt()[:, None]
@@ -60,6 +61,7 @@ class Moments:
         self.scatter.add(corrections)
         self.means[slots] += gaps * share[:, None]
         self.counts[slots] += added
+        self.count += other.count
         return corrections
 
     def pooled(self) -> "Moments":
@@ -75,13 +77,13 @@ class Moments:
     def _slots(self, labels: Tensor, rows: Tensor) -> Tensor:
         """Return each label's place in `self.labels`. A new class starts with one of its rows as its mean."""
         known, slots = torch.cat([self.labels, labels]).unique(return_inverse=True)
-        old, slots = slots[: len(self.labels)], slots[len(self.labels) :]
+        old, slots = to_device(slots[: len(self.labels)], rows.device), slots[len(self.labels) :]
         if len(known) > len(self.labels):
-            examples = torch.zeros_like(known).scatter_(0, slots, torch.arange(len(slots), device=slots.device))
-            self.means = rows[examples].double().index_copy_(0, old, self.means)
+            examples = torch.zeros_like(known).scatter_(0, slots, torch.arange(len(slots)))
+            self.means = rows[to_device(examples, rows.device)].double().index_copy_(0, old, self.means)
             self.counts = self.counts.new_zeros(len(known)).index_copy_(0, old, self.counts)
             self.labels = known
-        return slots
+        return to_device(slots, rows.device)
 
 
 def _pieces(rows: Tensor, slots: Tensor) -> list[tuple[Tensor, Tensor]]:
@@ -106,11 +108,12 @@ class ClassScatters:
         ):
             self.matrices = None
             return
-        for label, rows in zip(classes.tolist(), centred[order].split(counts.tolist()), strict=True):
+        ordered = centred[to_device(order, centred.device)]
+        for label, rows in zip(classes.tolist(), ordered.split(counts.tolist()), strict=True):
             self.matrices[label] = (rows.T @ rows).double() + self.matrices.get(label, 0)
 
     def merge(self, other: "ClassScatters", corrections: Tensor, labels: Tensor) -> None:
-        self.add(corrections, labels.to(corrections.device))
+        self.add(corrections, labels)
         if self.matrices is None or other.matrices is None:
             self.matrices = None
             return

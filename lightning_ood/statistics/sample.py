@@ -4,6 +4,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..base.transfers import to_device
+
 
 def hash_keys(indices: Tensor, seed: int = 0) -> Tensor:
     """Map row indices to distinct, well-mixed int64 keys (SplitMix64)."""
@@ -13,8 +15,16 @@ def hash_keys(indices: Tensor, seed: int = 0) -> Tensor:
     return torch.from_numpy((keys ^ (keys >> np.uint64(31))).view(np.int64))
 
 
+def in_hash_order(indices: Tensor, seed: int = 0) -> Tensor:
+    """Return the permutation that shuffles rows by their indices alone."""
+    return hash_keys(indices, seed).argsort()
+
+
 class Sample:
-    """The rows with the smallest keys, on the CPU: at most `size`, or with `class_size` an equal share per class."""
+    """The rows with the smallest keys: at most `size`, or with `class_size` an equal share per class.
+
+    The rows stay on the device that the first came from. Keys and labels are on the CPU.
+    """
 
     def __init__(self, width: int, size: int, class_size: int | None = None, leading: int | None = None) -> None:
         self.leading = leading or width  # the columns whose contents order the rows
@@ -28,18 +38,22 @@ class Sample:
         return len(self.keys)
 
     def update(self, rows: Tensor, labels: Tensor, keys: Tensor) -> None:
+        if not len(keys):
+            return
         held = len(self)
-        keys, labels = torch.cat([self.keys, keys]), torch.cat([self.labels, labels.cpu()])
+        keys, labels = torch.cat([self.keys, keys]), torch.cat([self.labels, labels])
         kept = self._survivors(keys, labels)
         old, new = kept[kept < held], kept[kept >= held]
         if len(kept) > len(self.store):
             size = max(len(kept), min(4 * len(kept), self.size))
-            store, self.store = self.store, self.store.new_empty(size, rows.shape[1])
+            store, device = self.store, self.store.device if held else rows.device
+            self.store = torch.empty(size, rows.shape[1], dtype=torch.float32, device=device)
             self.store[: len(store)] = store
         # New rows go into the slots of evicted ones, so the store is never copied as a whole.
         free = torch.ones(len(self.store), dtype=torch.bool).index_fill_(0, self.slots[old], False)
         slots = free.nonzero()[: len(new), 0]
-        self.store[slots] = rows[new - held].float().cpu()
+        arriving = rows[to_device(new - held, rows.device)].to(self.store)
+        self.store[to_device(slots, self.store.device)] = arriving
         kept = torch.cat([old, new])
         self.keys, self.labels, self.slots = keys[kept], labels[kept], torch.cat([self.slots[old], slots])
 
@@ -57,7 +71,8 @@ class Sample:
         else:
             direction = hash_keys(torch.arange(self.store.shape[1])).double()
             direction[self.leading :] = 0
-            projections = torch.cat([self.store[slots].double() @ direction for slots in self.slots[chosen].split(512)])
+            pieces = self.slots[chosen].split(512)
+            projections = torch.cat([self.store[slots].cpu().double() @ direction for slots in pieces])
             chosen = chosen[projections.argsort()][hash_keys(torch.arange(len(chosen))).argsort()]
         return self.store[self.slots[chosen]], self.labels[chosen]
 

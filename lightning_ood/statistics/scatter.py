@@ -67,16 +67,20 @@ class SketchedScatter:
 
     def __init__(self, width: int, device: torch.device) -> None:
         self.factor = torch.zeros(0, width, dtype=torch.float32, device=device)
-        self.trace = 0.0
+        self._trace = torch.zeros((), dtype=torch.float64, device=device)
+
+    @property
+    def trace(self) -> float:
+        return float(self._trace)
 
     def add(self, rows: Tensor) -> None:
-        self.trace += float(torch.linalg.vector_norm(rows, dim=1).double().square().sum())
+        self._trace += torch.linalg.vector_norm(rows, dim=1).double().square().sum()
         for block in rows.split(SKETCH_RANK):
             self._absorb(block)
 
     def merge(self, other: "Scatter") -> None:
         assert isinstance(other, SketchedScatter)
-        self.trace += other.trace
+        self._trace += other.trace
         self._absorb(other.factor.to(self.factor.device))
 
     def _absorb(self, rows: Tensor) -> None:

@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from ..fitted import Fitted
+from ..base.records import Storable
 from .scatter import DenseScatter, Scatter
 from .spectrum import Spectrum
 
 
-class CholeskyWhitening(Fitted):
+class CholeskyWhitening(Storable, record="cholesky_whitening"):
     """Multiplies by the inverse Cholesky factor, kept as panels that leave out most of its zeros."""
 
     def __init__(self, covariance: Tensor, shrinkage: float) -> None:
@@ -41,7 +41,7 @@ class CholeskyWhitening(Fitted):
         return result
 
 
-class LowRankWhitening(Fitted):
+class LowRankWhitening(Storable, record="low_rank_whitening"):
     """Probabilistic PCA: the leading directions have their own variances, and all others share one."""
 
     def __init__(self, spectrum: Spectrum, shrinkage: float) -> None:

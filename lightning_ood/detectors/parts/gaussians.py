@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ...fitted import Fitted
+from ...base.records import Storable
 from ...statistics import FitError, Spectrum
 from ...statistics.layer import ClassRows
 from ...statistics.scatter import DenseScatter
@@ -17,7 +17,7 @@ ROWS_PER_DIMENSION = 4  # a Gaussian with fewer is shrunk toward the pooled cova
 _ABSENT = 1e30  # the cost of a padded component
 
 
-class Gaussians(Fitted):
+class Gaussians(Storable, record="gaussians"):
     """Returns −max over classes of log p(y | class), given each class as a list of components.
 
     Everything is whitened by the pooled covariance first. Shrinking toward it then only adds a multiple of the

@@ -8,13 +8,13 @@ from torch import Tensor
 from torch.linalg import vector_norm
 from torch.nn.functional import linear
 
-from ...fitted import Fitted
+from ...base.records import Storable
 from ...statistics import FitError, Spectrum
 
 LANDMARKS = 1024
 
 
-class Kernel(Fitted):
+class Kernel(Storable, record="kernel"):
     """exp(−γ‖z − x‖²) for each landmark x."""
 
     def __init__(self, landmarks: Tensor, gamma: float) -> None:
@@ -71,7 +71,7 @@ class KernelSpectrum(NamedTuple):
         return cls(kernel, solved[:, :-1], mean @ vectors, values, solved[:, -1], float(mean.square().sum()))
 
 
-class KernelProjection(Fitted):
+class KernelProjection(Storable, record="kernel_projection"):
     """Kernel principal components."""
 
     def __init__(self, spectrum: KernelSpectrum, rank: int, rows: Tensor) -> None:
@@ -102,7 +102,7 @@ class KernelProjection(Fitted):
         return coordinates, ((outside - self.reach).clamp_min(0) / self.tail_variance + self.tail_constant) / 2
 
 
-class PreImageResidual(Fitted):
+class PreImageResidual(Storable, record="pre_image_residual"):
     """The distance from a row to its pre-image, a least-squares linear inverse of its coordinates."""
 
     def __init__(self, projection: KernelProjection, rows: Tensor) -> None:

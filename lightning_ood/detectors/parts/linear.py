@@ -8,11 +8,11 @@ from torch import Tensor
 from torch.linalg import vector_norm
 from torch.nn.functional import linear
 
-from ...fitted import Fitted
+from ...base.records import Storable
 from ...statistics import Spectrum
 
 
-class Residual(Fitted):
+class Residual(Storable, record="residual"):
     """The distance to the plane through `origin` that the first `rank` eigenvectors span."""
 
     def __init__(self, spectrum: Spectrum, rank: int, mean: Tensor, origin: Tensor | float) -> None:
@@ -36,7 +36,7 @@ class Residual(Fitted):
         return vector_norm(torch.addmm(centred + self.offset, linear(centred, self.basis), self.basis, alpha=-1), dim=1)
 
 
-class Projection(Fitted):
+class Projection(Storable, record="projection"):
     """Principal components. With `tail`, the directions left out count as one isotropic Gaussian."""
 
     def __init__(self, spectrum: Spectrum, rank: int, mean: Tensor, tail: bool) -> None:
@@ -54,7 +54,7 @@ class Projection(Fitted):
         return coordinates, (self.residual(z).square() / self.tail_variance + self.tail_constant) / 2
 
 
-class Frames(Fitted):
+class Frames(Storable, record="frames"):
     """G planes, each a mean and an orthonormal basis, padded with zeros to one rank r."""
 
     def __init__(self, means: Tensor, bases: Sequence[Tensor]) -> None:

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from ...statistics.layer import ClassRows
+from ...statistics.layer import MIN_ROWS, ClassRows
 
 
 def fit_mixture(rows: Tensor, max_components: int) -> list[ClassRows]:
@@ -20,7 +20,7 @@ def fit_mixture(rows: Tensor, max_components: int) -> list[ClassRows]:
         likelihood = _expectation(rows, best)[1]
         for components in range(2, most + 1):
             weights, improved = _maximise(rows, _k_means(rows, components))
-            if weights.sum(1).min() <= width or 2 * (improved - likelihood) <= penalty:
+            if weights.sum(1).min() < max(width + 1e-3, MIN_ROWS) or 2 * (improved - likelihood) <= penalty:
                 break
             best, likelihood = weights, improved
     means = best @ rows / best.sum(1, keepdim=True)

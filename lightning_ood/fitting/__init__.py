@@ -1,0 +1,1 @@
+"""From a model and data to a fitted scorer. It needs only torch."""
