@@ -57,7 +57,7 @@ class OODMonitorCallback(_Callback):
         auxiliary_ood_dataloader: OOD data on which to choose hyper-parameters and the weights of the fused score.
         false_alarm_rate: The share of in-distribution rows that may be flagged. It can be changed after fitting.
         fit_dataloader: The rows to fit on, taken as they are. By default the training loader's, without augmentation.
-        calibration_dataloader: The rows to calibrate on. By default the validation loader's; of several, the clean one's.
+        calibration_dataloader: The rows to calibrate on. By default those of the clean validation loader.
         max_fit_samples: The most rows to fit on, or `"all"`. By default as many as the statistics need, at least
             10,000. They are drawn at random where the data set has a length.
         forward_fn: `(module, batch)`, to run a batch in the extra passes in place of `validation_step`.
@@ -137,7 +137,8 @@ class OODMonitorCallback(_Callback):
             **arguments: The monitor's. Functions that the fit used must be given again.
         """
         stored = read_from_checkpoint(path, arguments.get("name") or "ood", weights_only)
-        monitor = cls(**{"false_alarm_rate": stored.scorer.rate} | arguments)
+        arguments.setdefault("false_alarm_rate", stored.scorer.rate)
+        monitor = cls(**arguments)
         require_functions(stored.plan, monitor._settings.functions, True, stored.settings.get("group_fn") == "function")
         monitor._cache.use(stored)
         return monitor

@@ -153,7 +153,8 @@ class OODGuard(nn.Module):
     def load(cls, path: str | os.PathLike, model: nn.Module, **arguments: Any) -> "OODGuard":
         """Read what `save` wrote."""
         stored, submodule = read_safetensors(path)
-        return cls(stored, model, **{"submodule": submodule} | arguments)
+        arguments.setdefault("submodule", submodule)
+        return cls(stored, model, **arguments)
 
     @property
     def false_alarm_rate(self) -> float:
@@ -203,7 +204,9 @@ class OODGuard(nn.Module):
         key, stored = hash(tuple(tap.name for tap in taps)), self._stored
         if key not in self._parts:
             scorer = None if self._whole.reruns else stored.scorer.restricted([tap.name for tap in taps])
-            self._parts[key] = scorer and BatchScorer(self._extractor, scorer, stored.conditions, self._functions)
+            self._parts[key] = (
+                BatchScorer(self._extractor, scorer, stored.conditions, self._functions) if scorer else None
+            )
         if part := self._parts[key]:
             part.scorer.rate = stored.scorer.rate
             part.scorer.to(stored.scorer.device)

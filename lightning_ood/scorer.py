@@ -234,7 +234,7 @@ class OODScorer(nn.Module):
             record = layout["scorer"] if "format" in layout else migrated_scorer(layout, "")
             own = [key for key in state_dict if key.startswith(prefix) and key != f"{prefix}_extra_state"]
             tensors = {key.removeprefix(prefix): state_dict.pop(key) for key in own}
-            self._fitted = record and from_record(record, tensors).to(device)
+            self._fitted = from_record(record, tensors).to(device) if record else None
             self._statistics, self._rate = None, layout["false_alarm_rate"]
             # Torch goes on to load the children, from this copy of the state dict.
             state_dict.update(self._fitted.state_dict(prefix=f"{prefix}_fitted.") if self._fitted else {})

@@ -171,8 +171,12 @@ def predicted(trainer, model, data, key="ood_score", **options):
     )
 
 
+def plan_of(monitor):
+    return monitor._fitted_cache().current.plan
+
+
 def layers_of(monitor):
-    return {tap.name: tap.pooling for tap in monitor.fits()[0].plan.taps}
+    return {tap.name: tap.pooling for tap in plan_of(monitor).taps}
 
 
 def run_python(*arguments, check=True):

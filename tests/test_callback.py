@@ -12,7 +12,6 @@ from sklearn.metrics import average_precision_score, roc_auc_score
 from torch.utils.data import DataLoader, Dataset
 
 from lightning_ood import OODMonitorCallback
-from lightning_ood.capture.hooks import Capture
 from lightning_ood.statistics import FitError
 from tests.kit import Classifier, blob_loader, blobs, fitted, loader, predicted, trainer_with
 
@@ -42,7 +41,7 @@ def test_the_opening_example(capsys):
     assert torch.equal(batch["prediction"], model.eval()(near[:5]))
     printed = capsys.readouterr().out
     assert printed.count("OOD monitor") == printed.count("OOD test") == printed.count("best single score") == 1
-    assert "a false-alarm rate of 5% means 2.0–8.9%" in printed
+    assert "a false-alarm rate of 5% means 2.0% to 8.9%" in printed
 
 
 def test_single_scores_equal_numpy_on_the_stacked_embeddings():
@@ -229,7 +228,7 @@ def test_tuning_sees_neither_the_ood_sets_nor_a_second_training_pass():
         or chosen["net.2/deep_mahalanobis"].epsilon is not None
     )
     assert first.scorer.calibration_samples == 67
-    assert torch.equal(first.scorer.calibration().fused, run(5).scorer.calibration().fused)
+    assert torch.equal(first.scorer._scorer.calibration().fused, run(5).scorer._scorer.calibration().fused)
 
 
 def test_statistics_that_would_not_fit_are_refused_at_the_first_batch():
@@ -243,7 +242,7 @@ def test_a_long_prediction_keeps_little_and_raises_the_drift_alarm():
     trainer, model, monitor = fitted(validation=blob_loader(500, 1), layers="net.2", detectors="mahalanobis")
     kept = []
     model.on_predict_batch_end = lambda *_: kept.append(
-        len(monitor._live.tally._pending) + len(monitor._live.tally._tables)
+        len(monitor._live.summary._writer._backlog._items) + len(monitor._live.summary._tables)
     )
     trainer.predict(model, blob_loader(2400, 2, batch_size=4), return_predictions=False)
     assert max(kept) < 256
@@ -252,9 +251,15 @@ def test_a_long_prediction_keeps_little_and_raises_the_drift_alarm():
     assert 500 < monitor.metrics["ood/predict/drift_row"] < 550
 
 
-def test_hooks_are_idle_outside_a_recording():
-    _, model, monitor = fitted()
-    x = blobs(3)[0]
-    expected = model.eval()(x)
-    with Capture(model, monitor.fits()[0].plan, monitor.functions).attached():
-        assert torch.equal(model(x), expected)
+def test_hooks_are_on_the_model_only_while_a_step_runs():
+    trainer, model, _ = fitted()
+    inside, between = [], []
+
+    def hooks():
+        return sum(len(one._forward_hooks) + len(one._forward_pre_hooks) for one in model.modules())
+
+    model.predict_step = lambda batch: inside.append(hooks()) or model(batch[0])
+    model.on_predict_batch_end = model.on_predict_end = lambda *_: between.append(hooks())
+    trainer.predict(model, blob_loader(70))
+    assert min(inside) > 0
+    assert between == [0] * 4

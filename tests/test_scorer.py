@@ -124,7 +124,7 @@ def test_the_default_stores_no_training_rows(labels):
     scorer = OODScorer()
     scorer.update({"input": torch.randn(3000, 8), "hidden": torch.randn(3000, 16)}, labels)
     scorer.finalize()
-    assert all(len(buffer) < 200 for buffer in scorer.learned.bank.buffers())
+    assert all(len(buffer) < 200 for buffer in scorer._scorer.detectors.buffers())
 
 
 def test_labels_that_are_all_missing():

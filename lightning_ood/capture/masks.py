@@ -49,7 +49,7 @@ def _differs(x: Tensor, padding: Any, axis: int) -> Tensor:
 def _padded_with_a_value(network: Network) -> MaskSource | None:
     """Find padding that nothing names: a value that fills one end of rows of different lengths, and nothing else."""
     entry = next((call for call in network.calls if call.bit and call.input and call.input.origins), None)
-    x = entry and next(iter(entry.arguments.values()), None)
+    x = next(iter(entry.arguments.values()), None) if entry else None
     if entry is None or x is None or x.ndim != 2 + x.is_floating_point():
         return None
     x = (x.transpose(0, 1) if network.time_major else x).cpu()

@@ -216,7 +216,7 @@ def _stacked_views(model: nn.Module, trace: Trace, step: Step, call: Call, rows:
     """Roll the batch by one sample, and see from where the layer's rows go how its views are stacked. 0 if neither."""
     with rolled_back(model, weights=False):
         rolled = trace_step(model, step, replaced(trace.batch, lambda x: x.roll(1, 0) if x.ndim else x), brief=True)
-    before = call.input and call.input.glimpse
+    before = call.input.glimpse if call.input else None
     after = getattr(_all_seen(rolled).get((call.name, call.number, True)), "glimpse", None)
     if before is not None and after is not None:
         views = len(before) // rows

@@ -5,9 +5,8 @@ from dataclasses import replace
 
 from .layers import make_tap
 from .network import Network
-from .plan import Side, Tap
+from .plan import Tap
 from .stages import optional_tap
-from .trace import Call
 
 PIXELS, ATTRIBUTION = ":pixels", ":attribution"  # end the names of these views of a layer
 
@@ -54,9 +53,8 @@ def attribution_tap(network: Network, taps: list[Tap]) -> Tap | None:
     first = next((call for call in network.calls if call.bit and call.input and call.input.origins), network.head)
     assert first.input
     rank = len(first.input.shape) + (not first.input.floating)
-    places: list[tuple[Call, Side]] = [(first, "input" if rank == 2 else "output")]
-    alike = [tap for tap in taps if len(tap.shape) == rank > 2] or [optional_tap(network, *places[0])]
-    if not (tap := alike[0]):
+    tap = next((tap for tap in taps if len(tap.shape) == rank > 2), None)
+    if not (tap := tap or optional_tap(network, first, "input" if rank == 2 else "output")):
         return None
     name = tap.name + ATTRIBUTION
     if len(tap.shape) < 4:

@@ -70,7 +70,7 @@ _known_cell_averages = lru_cache(64)(_cell_averages)
 def _layout(x: Tensor, channel_axis: int, constants: Mapping[str, Any]) -> Tensor:
     """Return the log of how active a feature map is in each cell of a coarse grid, which channel means do not show."""
     activity = x.abs().sum(channel_axis, dtype=torch.float32)  # (B, H, W)
-    averages = _cell_averages if torch.compiler.is_compiling() else _known_cell_averages
+    averages: Any = _cell_averages if torch.compiler.is_compiling() else _known_cell_averages
     rows, columns = averages(x.shape[channel_axis], *activity.shape[1:], x.device, **constants)
     with full_precision(x.device):
         return (torch.bmm(rows.expand(x.shape[0], -1, -1), activity).flatten(1) @ columns).clamp_min(1e-30).log()

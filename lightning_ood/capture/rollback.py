@@ -30,6 +30,11 @@ def _is_users(cls: type) -> bool:
     return cls is SimpleNamespace or not (foreign or any(file.startswith(_LIBRARIES) for file in files))
 
 
+def _is_entered(value: Any) -> bool:
+    cls: Any = type(value)
+    return isinstance(value, nn.Module) or _is_users(cls)
+
+
 def _reachable(root: Any, enters: Callable[[Any], bool]) -> list[Any]:
     found, waiting = {}, [root]
     while waiting:
@@ -65,10 +70,14 @@ def _refill(container: Any, items: list) -> None:
 
 
 def _note_tensor(tensor: Tensor, weights: bool, large: bool, changed: list[Tensor], undo: ExitStack) -> None:
+    if nn.parameter.is_lazy(tensor):  # its first call gives it values, and another class
+        undo.callback(setattr, tensor, "data", tensor.data)
+        undo.callback(setattr, tensor, "__class__", type(tensor))
+        return
     if tensor.layout != torch.strided or tensor.is_meta or tensor.is_nested:
         return
     sharded = hasattr(tensor, "to_local")
-    kind, memory = type(tensor), tensor.to_local().data if sharded else tensor.data  # type: ignore[attr-defined]
+    memory = tensor.to_local().data if sharded else tensor.data  # type: ignore[attr-defined]
     version, gradient = None if tensor.is_inference() else tensor._version, tensor.grad if tensor.is_leaf else None
     noted = (weights or not isinstance(tensor, nn.Parameter)) and (large or memory.numel() < _SMALL)
     values = memory.to("cpu" if weights else memory.device, copy=True) if noted else None
@@ -76,7 +85,7 @@ def _note_tensor(tensor: Tensor, weights: bool, large: bool, changed: list[Tenso
     def restore() -> None:
         with torch.inference_mode(version is None), torch.no_grad():
             if not sharded:
-                tensor.data, tensor.__class__ = memory, kind  # a cast, a move, or a lazy layer's first call
+                tensor.data = memory  # after a cast or a move
             if gradient is not None and not sharded and gradient.layout == torch.strided:
                 gradient.data = gradient.data.to(memory)
             # A write through `.data` leaves the version as it was, but comparing waits for the device.
@@ -108,7 +117,7 @@ def rolled_back(model: nn.Module, weights: bool = True) -> Iterator[list[Tensor]
     registered = {id(tensor) for tensor in (*model.parameters(), *model.buffers())} if weights else set()
     with ExitStack() as undo:
         with torch.no_grad():
-            for value in _reachable(model, lambda value: isinstance(value, nn.Module) or _is_users(type(value))):
+            for value in _reachable(model, _is_entered):
                 if isinstance(value, Tensor):
                     _note_tensor(value, weights, id(value) in registered, changed, undo)
                 elif isinstance(value, dict | list | set | deque):

@@ -40,7 +40,7 @@ def unlikeness(first: Profile, second: Profile) -> float:
 
 
 def _class_for_class(first: Profile, second: Profile) -> tuple[Tensor, Tensor]:
-    """Return samples with the same share of each class, as a balanced validation set of skewed data is not unlike it."""
+    """Return samples with the same share of each class: a balanced validation set is not unlike skewed data."""
     own, theirs = first.sample_labels.clamp_min(-1), second.sample_labels.clamp_min(-1)
     chosen: tuple[list[Tensor], list[Tensor]] = [], []
     ratio = len(own) / len(theirs)

@@ -76,7 +76,7 @@ def run_items(
 
 
 def _in_step(backend: Backend, source: Source, items: Iterator[Item], steps: int | None, work: Callable) -> None:
-    """A collective inside the model waits for every rank. One that is out of rows, or has failed, runs a spare batch."""
+    """A collective inside the model waits for every rank. One that has failed or is done runs a spare batch."""
     ranks, examples = backend.ranks, source.examples(backend.ranks)
     for done in itertools.count(0, _STEPS_APART) if examples else ():
         error, item = None, None
@@ -104,7 +104,8 @@ def score_pass(
     needs_groups: bool = True,
 ) -> ScoreTable | None:
     """Return the single scores of all ranks' rows. `observe` also gets each batch, with its scores."""
-    plan, tables = scorer.extractor.plan, []
+    plan = scorer.extractor.plan
+    tables: list[ScoreTable] = []
     step, writer = backend.step(plan.step), TableWriter(tables.append)
 
     def take(found: Embedded) -> None:

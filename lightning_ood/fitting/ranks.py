@@ -45,7 +45,7 @@ class Ranks:
     def gather(self, value: Any) -> list[Any]:
         if self.world == 1:
             return [value]
-        found = [None] * self.world
+        found: list[Any] = [None] * self.world
         dist.all_gather_object(found, _packed(value), self._group)
         return list(map(_unpacked, found))
 

@@ -35,10 +35,10 @@ class Settings:
     def stored(self) -> dict[str, Any]:
         """Return those that decide the flags. None is no wish, which any stored scorer meets."""
         layers, group_fn = self.functions.layers, self.functions.group_fn
+        detectors = [{"name": one.name, "parameters": to_record(one)["parameters"]} for one in self.detectors or ()]
         settings = {
             "layers": layers and {name: "function" if callable(one) else one for name, one in layers.items()},
-            "detectors": self.detectors
-            and [{"name": one.name, "parameters": to_record(one)["parameters"]} for one in self.detectors],
+            "detectors": detectors or None,
             "group_fn": "function" if callable(group_fn) else group_fn,
             "explain": self.explain or None,
         }

@@ -76,11 +76,10 @@ class Source:
         if any(found is None for found, _ in every):
             self.indexed = False
             return None
-        groups, self.population = _least_by_hash((group for found, _ in every for group in found), count)
-        assert groups is not None
-        self.population = max(self.population, *(total for _, total in every))
-        groups = _each_once(groups, min(self._limited(ranks, self.population), count or self.population))
-        return sorted(groups) if self.keeps_batches else sorted(group[0] for group in groups)
+        union, total = _least_by_hash((group for found, _ in every for group in found), count)
+        self.population = max(total, *(total for _, total in every))
+        drawn = _each_once(union or [], min(self._limited(ranks, self.population), count or self.population))
+        return sorted(drawn) if self.keeps_batches else sorted(group[0] for group in drawn)
 
     def _limited(self, ranks: Ranks, rows: int) -> int:
         if not isinstance(self.limit, int):

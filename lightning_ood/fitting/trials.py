@@ -41,7 +41,7 @@ def conditions_of(backend: Backend, scorer: BatchScorer, batches: Sequence[Any],
     plan = scorer.extractor.plan
     padded = [case for case in zip(batches, embeddings, fused, strict=True) if case[1].mask is not None]
     if plan.mask and padded and not plan.time_major and abs(plan.views) == 1:
-        ends = [padded_ends(found.mask) for _, found, _ in padded]
+        ends = [padded_ends(found.mask) for found in embeddings if found.mask is not None]
         left, right = (any(end[side] for end in ends) for side in (0, 1))
         conditions.pads_left = left and not right
         moves = partial(_padding_moves_scores, scorer, step, padded)

@@ -105,7 +105,8 @@ class ScorerCache:
             conditions, difference = stored.conditions, stored.fingerprint.difference(checksums)
             objection = difference and f"the scorer was fitted on other weights ({difference})"
             objection = objection or self.settings.objection(stored.settings)
-            objection = objection or (precision != conditions.requested_precision and conditions.objection(precision))
+            if precision != conditions.requested_precision:
+                objection = objection or conditions.objection(precision)
             if not objection:
                 return stored, ""
             objections.append((bool(difference), objection))

@@ -22,7 +22,7 @@ from .internals import forget_uploads, last_saved, lightning_name
 
 def _savers(trainer: Trainer) -> list[Any]:
     kind = lightning_name(trainer, "callbacks.ModelCheckpoint")
-    return [saver for saver in trainer.checkpoint_callbacks if isinstance(saver, kind) and saver.dirpath]  # type: ignore[attr-defined]
+    return [saver for saver in trainer.checkpoint_callbacks if isinstance(saver, kind) and saver.dirpath]
 
 
 def latest_checkpoints(trainer: Trainer) -> Iterator[str]:

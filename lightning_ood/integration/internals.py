@@ -8,7 +8,7 @@ from lightning.pytorch import LightningModule, Trainer
 
 
 def lightning_name(trainer: Trainer, path: str) -> Any:
-    """Return, say, `callbacks.ModelCheckpoint` of the Trainer's own package. The two packages' classes are unrelated."""
+    """Return, say, `callbacks.ModelCheckpoint` of the Trainer's own package. The other's class is unrelated."""
     renamed = any(cls.__module__.startswith("pytorch_lightning.") for cls in type(trainer).__mro__)
     module, _, name = f"{'pytorch_lightning' if renamed else 'lightning.pytorch'}.{path}".rpartition(".")
     return getattr(import_module(module), name)

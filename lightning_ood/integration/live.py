@@ -163,8 +163,9 @@ class LiveScoring:
         except Exception as error:
             raise CaptureError(
                 f"{self._stage}_step does not run the watched layers as calibration did: once each, in eval mode and "
-                f"without dropout. And {self.stored.plan.step}, which does, fails on its batch ({type(error).__name__}: "
-                f"{error}). Fit with forward_fn=lambda module, batch: … that runs a batch as it is served."
+                f"without dropout. And {self.stored.plan.step}, which does, fails on its batch "
+                f"({type(error).__name__}: {error}). Fit with forward_fn=lambda module, batch: … that runs a batch as "
+                "it is served."
             ) from error
 
     def _check_weights(self) -> None:

@@ -82,7 +82,7 @@ def flag_rates(scorer: FittedScorer, totals: Sequence[Totals]) -> dict[str, floa
 
 def worth_of_flags(scorer: FittedScorer, test: ScoreTable) -> dict[str, float]:
     """Return the accuracy on the rows that pass and on those that are flagged, and the share of flagged pixels."""
-    metrics = {}
+    metrics: dict[str, float] = {}
     if test.labels is not None and test.predicted is not None and test.p_values is not None:
         flagged, right = test.p_values <= scorer.rate, (test.labels == test.predicted).double()
         for name, rows in {"passed": ~flagged & (test.labels >= 0), "flagged": flagged & (test.labels >= 0)}.items():
@@ -128,7 +128,7 @@ def compare(scorer: FittedScorer, test: ScoreTable | None, sets: Mapping[str, Me
             outliers[name] = ascending(table.fused)
             rate = float((table.p_values <= scorer.rate).double().mean())
             metrics[name] |= separation(inliers, outliers[name]) | {"detection_rate": rate}
-    single = test.rows if test is not None else rows and rows.single
+    single = test.rows if test is not None else rows.single if rows else None
     _add_single_scores(metrics, "", keys, single, {name: found.table.rows for name, found in sets.items()})
 
     if (columns := scorer.detectors.position_columns) and not scorer.detectors.has_pixels:
@@ -139,7 +139,7 @@ def compare(scorer: FittedScorer, test: ScoreTable | None, sets: Mapping[str, Me
                 fused = calibration.fuse(scores, None)
                 rate = float(((fused > calibration.threshold(scorer.rate)) | fused.isinf()).double().mean())
                 metrics[name] |= _prefixed("token/", separation(usual, ascending(fused)) | {"detection_rate": rate})
-        single = test.positions if test is not None else calibration and calibration.single
+        single = test.positions if test is not None else calibration.single if calibration else None
         _add_single_scores(metrics, "token/", [keys[column] for column in columns], single, tokens)
     return Comparison(metrics, inliers, outliers, "calibration rows" if test is None else "test rows")
 

@@ -47,7 +47,11 @@ _register_namedtuple(OODResult, serialized_type_name="lightning_ood.OODResult")
 
 def named_outputs(result: OODResult, name: str = "ood") -> dict[str, Any]:
     """Return the flags under the keys that they have in predict outputs and in ONNX."""
-    outputs = {f"{name}_score": result.score, f"{name}_p_value": result.p_value, f"is_{name}": result.is_ood}
+    outputs: dict[str, Any] = {
+        f"{name}_score": result.score,
+        f"{name}_p_value": result.p_value,
+        f"is_{name}": result.is_ood,
+    }
     for field, value in zip(result._fields[4:], result[4:], strict=True):
         if value is not None and field != "token_mask":
             outputs[field if name == "ood" else f"{name}_{field.removeprefix('ood_')}"] = value

@@ -104,7 +104,8 @@ def migrated_scorer(extra_state: Mapping[str, Any], prefix: str) -> Record | Non
 def _record(description: Mapping[str, Any], prefix: str) -> Record:
     kind, values = description["kind"], dict(description["values"])
     if kind == "Bank":
-        shapes = {name: [width, int(name in values["token_layers"]), []] for name, width in values["widths"].items()}
+        tokens = values["token_layers"]
+        shapes: Any = {name: [width, int(name in tokens), []] for name, width in values["widths"].items()}
         kept = {name: values[name] for name in ("summary", "keys", "weights")}
         values = kept | {"shapes": shapes, "layer_names": values["layers"]}
     elif kind == "Fusion":

@@ -6,7 +6,8 @@ import torch.nn.functional as F
 from torch import nn
 
 from lightning_ood import OODMonitorCallback
-from lightning_ood.capture.hooks import Capture, CaptureError
+from lightning_ood.capture.extractor import FeatureExtractor
+from lightning_ood.capture.recording import CaptureError
 from tests.kit import (
     Classifier,
     Regressor,
@@ -21,6 +22,7 @@ from tests.kit import (
     layers_of,
     loader,
     mlp,
+    plan_of,
     predicted,
     sentences,
     tagged,
@@ -35,8 +37,8 @@ def fitted_on(model, make, **arguments):
 
 
 def embeddings(monitor, model, *inputs):
-    with Capture(model.eval(), monitor.fits()[0].plan, monitor.functions).attached() as capture, torch.no_grad():
-        return capture.embed(lambda batch: model(*batch), inputs).features
+    extractor = FeatureExtractor(model.eval(), plan_of(monitor), monitor._settings.functions)
+    return extractor.embed(lambda batch: model(*batch), inputs).features
 
 
 def refused(model, train, match, **arguments):
@@ -145,7 +147,7 @@ def test_vision_transformers(kind):
         as_loader(batches[3:]),
         ood_dataloaders=[{"pixel_values": torch.ones(9, 3, 8, 8)}],
     )
-    *stages, head, _ = monitor.fits()[0].plan.taps
+    *stages, head, _ = plan_of(monitor).taps
     assert head.name == "net.classifier:input"
     assert len(stages) >= 2
     assert all(tap.width == 2 * tap.shape[2] for tap in stages)
@@ -154,7 +156,7 @@ def test_vision_transformers(kind):
 
 def test_a_hugging_face_encoder_with_mapping_batches():
     trainer, model, monitor = fitted(TextClassifier(tiny_bert()), text_batches(96), text_batches(48))
-    plan = monitor.fits()[0].plan
+    plan = plan_of(monitor)
     assert (str(plan.labels), str(plan.mask)) == ("batch['labels']", "attention_mask of net.distilbert")
     ids = sentences(8)
     short, long = ({"input_ids": x, "attention_mask": (x > 0).long()} for x in (ids, F.pad(ids, (0, 7))))
@@ -214,7 +216,7 @@ def test_a_sequences_score_does_not_depend_on_its_padding(net, arguments, steps)
     trainer, model, monitor = fitted_on(
         Classifier(net()), lambda rows: (sentences(rows, steps), torch.arange(rows) % 3), **arguments
     )
-    assert any(tap.masked for tap in monitor.fits()[0].plan.taps)
+    assert any(tap.masked for tap in plan_of(monitor).taps)
     ids = sentences(6)
     alone = predicted(trainer, model, [[row[row > 0][None]] for row in ids])
     torch.testing.assert_close(predicted(trainer, model, [[F.pad(ids, (0, 5))]]), alone, rtol=2e-3, atol=2e-3)
@@ -265,7 +267,7 @@ def test_a_u_net_gets_one_flag_per_image():
     trainer, model, monitor = fitted_on(
         Classifier(UNet()), lambda rows: (images(rows)[0], torch.randint(3, (rows, 10, 10)))
     )
-    assert monitor.fits()[0].plan.labels is None
+    assert plan_of(monitor).labels is None
     assert predicted(trainer, model, loader(torch.ones(7, 3, 10, 10)), "is_ood").tolist() == [True] * 7
 
 
@@ -294,7 +296,7 @@ def test_a_module_with_only_one_way_to_run(method):
     model.net = mlp()
     monitor = OODMonitorCallback(calibration_dataloader=blob_loader(50, 1))
     trainer_with(monitor).fit(model, blob_loader(100))
-    plan = monitor.fits()[0].plan
+    plan = plan_of(monitor)
     assert (plan.step, str(plan.labels), monitor.scorer.calibration_samples) == (method, "batch[1]", 50)
 
 
@@ -361,7 +363,7 @@ def test_lengths_and_counts_are_not_classes(loss):
         {"lengths": y.flip(0), "x": x, "count": y * 0, "answer": y} for x, y in (blobs(40, seed) for seed in range(3))
     ]
     train, validation = (torch.utils.data.DataLoader(part, batch_size=None) for part in (batches[:2], batches[2:]))
-    assert str(fitted(Keyed(), train, validation)[2].fits()[0].plan.labels) == "batch['answer']"
+    assert str(plan_of(fitted(Keyed(), train, validation)[2]).labels) == "batch['answer']"
 
 
 def test_label_fn():
@@ -482,4 +484,4 @@ def test_an_autoencoder_that_predicts_its_code():
 
     trainer, model, monitor = fitted(Autoencoder(mlp(8)))
     scores = predicted(trainer, model, loader(blobs(100, 1)[0]))
-    torch.testing.assert_close(scores.sort().values, monitor.scorer.calibration().fused)
+    torch.testing.assert_close(scores.sort().values, monitor.scorer._scorer.calibration().fused)

@@ -66,7 +66,7 @@ def test_the_common_checks(name):
     torch.testing.assert_close(spoilt[1:], together[1:])
     with pytest.raises(ValueError, match="runs the model again"):
         monitor.scorer.raw_scores(
-            {name: torch.zeros(1, width) for name, width in monitor.scorer.learned.bank.widths.items()}
+            {name: torch.zeros(1, width) for name, (width, *_) in monitor.scorer._scorer.detectors.shapes.items()}
         )
 
 

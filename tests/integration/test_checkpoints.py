@@ -159,7 +159,7 @@ def cut_tensor(state):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda state: state.update(format=2), "format 2.*Upgrade"),
+        (lambda state: state.update(format=3), "format 3.*Upgrade"),
         (lambda state: state.pop("header"), "damaged"),
         (lambda state: state.update(header=state["header"][:-9]), "damaged"),
         (lambda state: state["tensors"].popitem(), "damaged"),

@@ -187,7 +187,7 @@ def test_a_limited_validation_set_is_not_calibrated_on_its_first_class():
     for label in range(3):
         assert any(
             torch.isclose(everything[y == label], score, rtol=1e-6, atol=0).any()
-            for score in monitor.scorer.calibration().fused[-30:]
+            for score in monitor.scorer._scorer.calibration().fused[-30:]
         )
 
 

@@ -27,7 +27,7 @@ def test_precisions(precision):
     # The extra pass saw exactly what the live loop sees.
     live = predicted(trainer, model, blob_loader(100, 1))
     assert live.dtype == torch.float32
-    torch.testing.assert_close(live.sort().values, monitor.scorer.calibration().fused)
+    torch.testing.assert_close(live.sort().values, monitor.scorer._scorer.calibration().fused)
 
 
 @pytest.mark.parametrize("precision", ["bf16-true", "16-true", "64-true"])

@@ -4,9 +4,9 @@ from scipy.stats import beta
 from sklearn.linear_model import LogisticRegression
 
 from lightning_ood import OODScorer
-from lightning_ood.calibration.conformal import p_values, realised_rate, rows_needed
-from lightning_ood.calibration.supervised import PENALTY, logistic_weights
 from lightning_ood.detectors import DIME
+from lightning_ood.scoring.conformal import realised_rate, rows_needed
+from lightning_ood.scoring.supervised import PENALTY, logistic_weights
 from tests.kit import blobs
 
 
@@ -23,8 +23,12 @@ def fit(detectors=None, tune=False):
 
 
 def test_the_p_value_counts_ties():
-    calibration, scores = torch.randint(10, (99,)).float().sort().values, torch.arange(-1.0, 12)
-    assert torch.equal(p_values(calibration, scores), (1 + (calibration >= scores[:, None]).sum(1)) / 100)
+    scorer, calibration, scores = OODScorer("energy"), torch.randint(10, (99, 1)).float(), torch.arange(-1.0, 12)
+    scorer.update({"output": -calibration})
+    scorer.finalize()
+    scorer.calibrate({"output": -calibration})
+    found = scorer({"output": -scores[:, None]}).p_value
+    assert torch.equal(found, (1 + (scores[:, None] <= calibration.T).sum(1)) / 100)
 
 
 @pytest.mark.parametrize(("rows", "seeds", "tolerance"), [(100, 200, 0.005), (10_000, 20, 0.003)])

@@ -3,11 +3,11 @@ import pytest
 import torch
 
 from lightning_ood import DriftAlarm
-from lightning_ood.calibration.conformal import p_values
 
 
 def stream(rows, calibration, share=0.0):
-    return p_values(calibration, torch.randn(rows) + 4 * (torch.rand(rows) < share))
+    below = torch.searchsorted(calibration, torch.randn(rows) + 4 * (torch.rand(rows) < share))
+    return (1 + len(calibration) - below) / (len(calibration) + 1)
 
 
 def test_clean_streams_rarely_raise_it_whatever_the_calibration_sets_luck():
