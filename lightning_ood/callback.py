@@ -22,7 +22,7 @@ from .fitting.engine import FitData
 from .fitting.loaders import check_loader
 from .fitting.settings import Settings
 from .integration import during_training
-from .integration.backend import TrainerBackend, check_trainer, close_ranks
+from .integration.backend import TrainerBackend, check_trainer, close_ranks, ranks_of
 from .integration.cache import FINISH_LATER, ScorerCache
 from .integration.checkpoints import kept_checkpoints, latest_checkpoints, upload_again
 from .integration.data import Loaders, named_loaders
@@ -267,10 +267,9 @@ class OODMonitorCallback(_Callback):
 
     @override
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        with self._never_raising("fitting at the end of training"):
+        with self._never_raising("fitting at the end of training"), ranks_of(trainer).together():
             backend = self._backend(trainer, pl_module)
-            with backend.ranks.together():
-                data, paths = self._loaders.for_training(backend), self._kept(trainer)
+            data, paths = self._loaders.for_training(backend), self._kept(trainer)
             if data.training:
                 self._fit(backend, data, paths)
 
@@ -379,7 +378,7 @@ class OODMonitorCallback(_Callback):
 
     def _log_epoch_metrics(self, trainer: Trainer, module: LightningModule) -> None:
         if self.every_n_epochs and (trainer.current_epoch + 1) % self.every_n_epochs == 0:
-            with self._never_raising(f"measuring epoch {trainer.current_epoch}"):
+            with self._never_raising(f"measuring epoch {trainer.current_epoch}"), ranks_of(trainer).together():
                 backend, name = self._backend(trainer, module), self._reporter.name
                 found = during_training.epoch_metrics(backend, self._settings, self._loaders, self._cache.rate)
                 self._reporter.metrics |= (named := {f"{name}/{key}": value for key, value in found.items()})

@@ -145,6 +145,35 @@ def tagged(rows, steps=9):
     return ids, (ids % 3).masked_fill(ids == 0, -100)
 
 
+class Segmenter(nn.Module):
+    """A small U-Net, whose logits have the classes last."""
+
+    def __init__(self, axes=2):
+        super().__init__()
+        convolution = getattr(nn, f"Conv{axes}d")
+        self.first = nn.Sequential(convolution(3, 6, 3, padding=1), nn.ReLU())
+        self.down = nn.Sequential(convolution(6, 8, 2, 2), nn.ReLU())
+        self.last, self.out = nn.Sequential(convolution(14, 6, 1), nn.ReLU()), convolution(6, 2, 1)
+
+    def forward(self, x):
+        skip = self.first(x)
+        return self.out(self.last(torch.cat([skip, F.interpolate(self.down(skip), x.shape[2:])], 1))).movedim(1, -1)
+
+
+def scenes(rows, size=(16, 20), foreign=False):
+    """A red sky over green ground, and their classes. With `foreign`, a small blue object, and 1 where it is."""
+    ground = torch.arange(size[0]).view(-1, *[1] * (len(size) - 1)) > torch.randint(4, 12, (rows, *[1] * len(size)))
+    labels = ground.expand(rows, *size).long().contiguous()
+    x = F.one_hot(labels, 3).movedim(-1, 1) + 0.1 * torch.randn(rows, 3, *size)
+    if foreign:
+        labels.zero_()
+        for row in range(rows):
+            box = tuple(slice(start := int(torch.randint(side - 3, ())), start + 4) for side in size)
+            x[(row, 2, *box)] += 2
+            labels[(row, *box)] = 1
+    return x, labels
+
+
 class BestIsFirst(Classifier):
     """Its best checkpoint is that of the first epoch."""
 
@@ -161,7 +190,11 @@ def fitted(model=None, train=None, validation=None, trainer_options=None, **argu
     """Train for one epoch with a monitor. Returns trainer, model and monitor."""
     model, monitor = Classifier() if model is None else model, OODMonitorCallback(**arguments)
     trainer = trainer_with(monitor, **trainer_options or {})
-    trainer.fit(model, blob_loader(200) if train is None else train, validation or blob_loader(100, 1))
+    train, validation = (
+        blob_loader(200) if train is None else train,
+        blob_loader(100, 1) if validation is None else validation,
+    )
+    trainer.fit(model, train, validation)
     return trainer, model, monitor
 
 
@@ -175,8 +208,16 @@ def plan_of(monitor):
     return monitor._fitted_cache().current.plan
 
 
+def calibration_scores(monitor):
+    return monitor.scorer._scorer.calibration().fused
+
+
 def layers_of(monitor):
     return {tap.name: tap.pooling for tap in plan_of(monitor).taps}
+
+
+def flagged(trainer, model, data, **options):
+    return float(predicted(trainer, model, data, "is_ood", **options).float().mean())
 
 
 def run_python(*arguments, check=True):

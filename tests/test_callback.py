@@ -176,7 +176,7 @@ def test_non_finite_inputs_at_every_stage():
     assert torch.equal(scores[2:], predicted(trainer, model, blob_loader(9, 2))[2:])
     assert np.isfinite(list(monitor.metrics.values())).all()
     with pytest.raises(FitError, match="80 of the 100 rows"):
-        fitted(fit_dataloader=spoilt(100, 0, 80))
+        OODMonitorCallback(fit_dataloader=spoilt(100, 0, 80)).fit(trainer, model, None, blob_loader(50, 1))
 
 
 def test_ood_sets_that_are_empty_misshapen_or_wrongly_labelled():

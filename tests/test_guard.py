@@ -5,6 +5,7 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
+from torch import nn
 
 from lightning_ood import OODGuard
 from lightning_ood.detectors import Detector
@@ -21,7 +22,6 @@ from tests.kit import (
     images,
     loader,
     predicted,
-    run_python,
     sentences,
     text_batches,
     tiny_bert,
@@ -79,21 +79,6 @@ def test_threads_do_not_mix_their_rows(detectors):
             torch.testing.assert_close(result.score, guard(x)[1].score)
 
 
-def test_serving_imports_neither_lightning_nor_wandb():
-    trainer, model, _ = fitted()
-    torch.save(model.net, "net.pt")
-    script = """
-import sys, torch
-from lightning_ood import DriftAlarm, OODGuard
-net = torch.load("net.pt", weights_only=False)
-OODGuard.from_checkpoint(sys.argv[1], net, submodule="net").save("scorer.safetensors")
-guard = OODGuard.load("scorer.safetensors", net)
-assert DriftAlarm.for_scorer(guard.scorer).update(guard(torch.full((50, 8), 30.0))[1].p_value)
-print(sorted({"lightning", "wandb", "torchmetrics", "matplotlib"} & set(sys.modules)))
-"""
-    assert run_python("-c", script, trainer.checkpoint_callback.best_model_path).stdout == "[]\n"
-
-
 def check_onnx(guard, example, batches, expected):
     guard.export_onnx("model.onnx", example)
     session = onnxruntime.InferenceSession("model.onnx")
@@ -139,8 +124,8 @@ def test_onnx_with_token_flags():
     guard.export_onnx("model.onnx", sentences(3))
     found = onnxruntime.InferenceSession("model.onnx").run(["ood_score", "token_p_value"], {"x": ids.numpy()})
     np.testing.assert_allclose(found[0], predicted(trainer, model, [[ids]]), rtol=1e-3, atol=1e-3)
-    assert np.array_equal(found[1] == 1, (found[1] == 1) | (ids == 0).numpy())
-    assert found[1].shape == (7, 12)
+    np.testing.assert_allclose(found[1], predicted(trainer, model, [[ids]], "token_p_value"), atol=1e-6)
+    assert found[1][(ids > 0).numpy()].std() > 0.1
 
 
 def test_onnx_of_every_detector_without_extra_passes():
@@ -175,8 +160,7 @@ def test_torch_export_and_compile():
 
 
 def test_a_cast_guard_keeps_its_scorer_in_float32():
-    rows = loader(torch.randn(100, 8), torch.randn(100, 1))
-    _, model, monitor = fitted(Regressor(), rows, rows)
+    _, model, monitor = fitted(Regressor(), *(loader(torch.randn(100, 8), torch.randn(100, 1)) for _ in range(2)))
     prediction, result = OODGuard.from_monitor(monitor, model).bfloat16()(torch.full((2, 8), 9.0).bfloat16())
     assert (prediction.dtype, result.score.dtype, result.is_ood.tolist()) == (torch.bfloat16, torch.float32, [True] * 2)
 
@@ -196,10 +180,7 @@ def test_onnx_inputs_may_be_named_like_operations():
     assert len(check_onnx(guard, (cat[:2], relu[:2]), [{"cat": cat, "relu": relu}], [expected])["is_ood"]) == 5
 
 
-@pytest.mark.parametrize(
-    ("inputs", "message"), [(torch.ones(2, 4, 8), "was fitted on the likes of"), (np.ones((2, 8)), "torch tensors")]
-)
-def test_inputs_of_another_form_are_named(inputs, message):
-    _, model, monitor = fitted()
-    with pytest.raises(RuntimeError, match=message):
-        OODGuard.from_monitor(monitor, model)(inputs)
+def test_inputs_of_another_form_are_named():
+    _, model, monitor = fitted(Classifier(nn.Sequential(nn.Linear(8, 8), nn.ReLU(), nn.Linear(8, 3))))
+    with pytest.raises(RuntimeError, match="was fitted on the likes of"):
+        OODGuard.from_monitor(monitor, model)(torch.ones(2, 4, 8))

@@ -72,7 +72,7 @@ def test_scores_ignore_autocast_casts_and_inference_mode():
     with torch.inference_mode(), torch.autocast("cpu", torch.bfloat16):
         inside = calibrated()
         assert torch.equal(inside(rows).score, expected)
-    assert not any(buffer.is_inference() for buffer in inside.buffers())
+    assert not any(buffer.is_inference() for buffer in inside._scorer.buffers())
     assert torch.equal(pickle.loads(pickle.dumps(scorer.bfloat16()))(rows).score, expected)
 
 

@@ -16,8 +16,9 @@ from tasks import DEFAULT_CACHE, Task, load_task
 from torch import Tensor
 
 from lightning_ood import OODMetrics, OODMonitorCallback, OODScorer
-from lightning_ood.calibration.table import ScoreTable
-from lightning_ood.capture.hooks import Capture
+from lightning_ood.capture.extractor import FeatureExtractor
+from lightning_ood.capture.plan import Functions
+from lightning_ood.scoring.table import ScoreTable, TableWriter
 
 
 def options(description: str, parts: Sequence[str]) -> argparse.Namespace:
@@ -72,21 +73,19 @@ class Rows(NamedTuple):
 
 def embeddings(task: Task, cache: Path, layers: dict[str, str] | None = None) -> dict[str, Rows]:
     """Return what the monitor captures of "train", "validation", "test" and each OOD set, from the cache if it can."""
-    fit = monitored(task, test=False, layers=layers, max_fit_samples=64).fits()[0]
+    fit = monitored(task, test=False, layers=layers, max_fit_samples=64)._cache.current
     content = repr(
         (fit.plan.taps, fit.fingerprint, [float(next(iter(one))[0].sum()) for one in (task.train, task.test)])
     )
     path = cache / f"{task.name}-{hashlib.sha256(content.encode()).hexdigest()[:12]}.pt"
     if not path.exists():
         found = {}
-        with (
-            Capture(task.module.eval(), fit.plan, OODMonitorCallback().functions).attached() as capture,
-            torch.no_grad(),
-        ):
+        extractor = FeatureExtractor(task.module.eval(), fit.plan, Functions())
+        with torch.no_grad():
             for name, loader in (
                 {"train": task.train, "validation": task.validation, "test": task.test} | task.ood
             ).items():
-                batches = [(*capture.embed(lambda batch: task.module(batch[0]), batch), batch[1]) for batch in loader]
+                batches = [(*extractor.embed(task.module, inputs)[:2], targets) for inputs, targets in loader]
                 features, masks, labels = zip(*batches, strict=True)
                 tokens = masks[0] is not None
                 join = _padded if tokens else torch.cat
@@ -114,12 +113,14 @@ def fitted_scorer(
 
 def score_table(scorer: OODScorer, rows: Rows) -> ScoreTable:
     tables = []
+    writer = TableWriter(tables.append)
     for part in torch.arange(len(next(iter(rows.features.values())))).split(4096 if rows.mask is None else 32):
         features, mask = {layer: z[part] for layer, z in rows.features.items()}, None
         if rows.mask is not None:
             mask = rows.mask[part, : int(rows.mask[part].sum(1).max())]
             features = {layer: z[:, : mask.shape[1]] for layer, z in features.items()}
-        tables.append(ScoreTable.of(scorer.measure(features, mask), part))
+        writer.add(scorer._scorer.detectors(features, mask), part)
+    writer.flush()
     return ScoreTable.cat(tables)
 
 

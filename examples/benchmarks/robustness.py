@@ -10,41 +10,51 @@ from harness import by_set, embeddings, fitted_scorer, monitored, options, print
 from sources import Sources
 from tasks import Task
 from torch import nn
-from torch.utils.data import DataLoader, Subset, default_collate
+from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset, default_collate
+from torchvision.transforms.functional import to_pil_image
 
 from lightning_ood import DriftAlarm
-from lightning_ood.calibration.conformal import p_values
 
 
-def flip_and_crop(images, labels):
-    images = torch.where(torch.rand(len(images), 1, 1, 1) < 0.5, images.flip(3), images)
-    padded, corners = F.pad(images, [4] * 4, value=-1.0), torch.randint(9, (len(images), 2))
-    return torch.stack(
-        [image[:, y : y + 32, x : x + 32] for image, (y, x) in zip(padded, corners, strict=True)]
-    ), labels
+class Images(Dataset):
+    """A data set of the usual kind, with its transform as an attribute."""
+
+    def __init__(self, rows: TensorDataset, transform) -> None:
+        self.rows, self.transform = rows, transform
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, index: int):
+        image, label = self.rows[index]
+        return self.transform(to_pil_image(((image + 1) * 127.5).round().byte())), label
 
 
-def mixup(images, labels):
+def mixup(rows):
+    images, labels = default_collate(rows)
     share, soft = torch.rand(len(images), 1), F.one_hot(labels, 10).float()
-    return images.lerp(images.flip(0), share[..., None, None]), soft.lerp(soft.flip(0), share)
+    return [images.lerp(images.flip(0), share[..., None, None]), soft.lerp(soft.flip(0), share)]
 
 
 def augmentation(found) -> None:
-    task, rows = task_of("cifar10", found), []
-    changes = {
-        "flips": lambda x, y: (torch.where(torch.rand(len(x), 1, 1, 1) < 0.5, x.flip(3), x), y),
-        "flips and padded crops": flip_and_crop,
-        "mixup": mixup,
+    from timm.data import create_transform
+
+    task, rows, scale = task_of("cifar10", found), [], {"mean": [0.5] * 3, "std": [0.5] * 3}
+    augmented = Images(task.train.dataset, create_transform(32, is_training=True, **scale))
+    clean = DataLoader(Images(task.validation.dataset, create_transform(32, crop_pct=1.0, **scale)), 256)
+    cases = {
+        "none": {},
+        "timm's training transform": {"train": DataLoader(augmented, 256), "validation": clean},
+        "the same, done offline": {"train": DataLoader([augmented[row] for row in range(len(augmented))], 256)},
+        "mixup in the collate function": {"train": DataLoader(task.train.dataset, 256, collate_fn=mixup)},
     }
-    for name, change in changes.items():
-        train = DataLoader(
-            task.train.dataset, 256, collate_fn=lambda batch, change=change: list(change(*default_collate(batch)))
-        )
-        monitor = monitored(replace(task, train=train))
-        values = by_set(monitor, task)
-        rows.append([name, fmean(values), *values, 100 * monitor.metrics["ood/false_alarm_rate"]])
+    for name, loaders in cases.items():
+        monitor = monitored(replace(task, **loaders))
+        metrics = monitor.metrics
+        figures = [100 * metrics[f"ood/{key}"] for key in ("svhn/detection_rate", "false_alarm_rate")]
+        rows.append([name, fmean(by_set(monitor, task)), *figures, monitor._cache.current.notes[0]])
     print_table(
-        "CIFAR-10, fitted on augmented rows: AUROC in %", ["augmentation", "mean", *task.ood, "false alarms"], rows
+        "CIFAR-10 under augmentation", ["training rows", "mean AUROC", "SVHN flagged", "false alarms", ""], rows
     )
 
 
@@ -58,6 +68,9 @@ def drift(found, streams: int = 200) -> None:
     def draw(rows: int, share: float = 0.0):
         inliers = clean[torch.randint(len(clean), (rows,))] + 1e-3 * torch.randn(rows)  # so that repeats do not tie
         return torch.where(torch.rand(rows) < share, svhn[torch.randint(len(svhn), (rows,))], inliers)
+
+    def p_values(calibration, scores):
+        return 1 - torch.searchsorted(calibration, scores) / (len(calibration) + 1)
 
     false_alarms, delays = 0, []
     for _ in range(streams):

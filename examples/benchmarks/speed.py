@@ -13,19 +13,26 @@ import lightning as L
 import numpy as np
 import onnxruntime
 import torch
-from backbones import BiLSTMTagger, Classifier, Regressor, ResNet8, WineMLP
+from backbones import MLP, BiLSTMTagger, Classifier, Regressor, ResNet8, WineMLP
+from harness import by_set, monitored
 from harness import quiet_trainer as trainer
 from pytorch_ood import detector as peers
+from scenes import Segmenter, UNet
 from sklearn.decomposition import PCA, KernelPCA
 from sklearn.metrics import average_precision_score, roc_auc_score
 from sklearn.mixture import GaussianMixture
+from tasks import Task
 from timing import Embeddings, overhead, race, seconds, speed_up, streamed
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, Dataset, TensorDataset
 from torchvision.models import resnet50
 
 from lightning_ood import OODGuard, OODMetrics, OODMonitorCallback
 from lightning_ood.detectors import Detector, KPCAGaussian, KPCAMixture, KPCAResidual, Need, PCAMixture, ViM
 from lightning_ood.integration.checkpoints import add_state
+
+
+def megabytes(value):
+    return f"{value / 1e6:.0f} MB"
 
 
 def only(scorer, rows):
@@ -70,6 +77,13 @@ def core():
         # Ours runs 20 times in a row, as it would over a data set.
         theirs, ours = race(partial(peer.predict_features, batch), partial(repeated, scorer, batch), repeats=repeats)
         speed_up(f"score 256 rows, {size}", theirs, ours / 20, target)
+
+    rows, labels = Embeddings(1280, 400).draw(60_000)
+    fits = (
+        partial(peers.Mahalanobis(None).fit_features, rows, labels),
+        partial(streamed, "class_mahalanobis", rows, labels),
+    )
+    speed_up("fit `class_mahalanobis`, 60,000 rows, 1,280 wide, 400 classes", *race(*fits, repeats=7), 2)
 
 
 def best_mixture(rows, most=8):
@@ -176,19 +190,52 @@ def resnet():
         1.15,
     )
     with tempfile.TemporaryDirectory() as folder:
-        path, fit = Path(folder) / "model.ckpt", monitor.fits()[0]
+        path, fit = Path(folder) / "model.ckpt", monitor._cache.current
         times = race(
             lambda: bare.save_checkpoint(path), lambda: add_state(bare, str(path), monitor.state_key, fit.state())
         )
         overhead("adding the scorer to its checkpoint, against saving that", *times)
-        size = path.stat().st_size
-        bare.save_checkpoint(path)
-        overhead(
-            "that checkpoint's size, without optimizer state",
-            path.stat().st_size,
-            size,
-            unit=lambda value: f"{value / 1e6:.0f} MB",
-        )
+        guard.save(path := path.with_suffix(".safetensors"))
+        print(f"| ResNet-50's default scorer on disk | | {megabytes(path.stat().st_size)} | | ≤ 20 MB |")
+
+
+class Repeated(Dataset):
+    """Any number of rows, in no memory: each is one of a few thousand, moved a little."""
+
+    def __init__(self, rows, labels, length):
+        self.rows, self.labels, self.length = rows, labels, length
+
+    def __len__(self):
+        return self.length
+
+    def __getitem__(self, index):
+        row = index % len(self.rows)
+        return self.rows[row] + 0.1 * self.rows[index * 7919 // len(self.rows) % 997].roll(1), self.labels[row]
+
+
+def large_task(length):
+    source = Embeddings(64, 10)
+    rows, labels = source.draw(20_000)
+    mean, deviation, model = rows.mean(0), rows.std(0), Classifier(MLP(64, [256, 128], 10))
+    rows = (rows - mean) / deviation
+    race(partial(trainer(max_epochs=2).fit, model, loader(rows, labels, batch_size=128)), repeats=1)
+    validation, test, unseen = (
+        DataLoader(Repeated((x - mean) / deviation, y, 3000), 256)
+        for x, y in (source.draw(3000), source.draw(3000), source.draw(3000, unseen=True))
+    )
+    return Task("", model.eval(), DataLoader(Repeated(rows, labels, length), 256), validation, test, {"new": unseen})
+
+
+def large():
+    task = large_task(500_000)
+    peer = peers.Mahalanobis(task.module.net.hidden)
+    times = race(partial(peer.fit, task.train), partial(monitored, task, False), repeats=1)
+    drawn, whole = (by_set(monitored(task, max_fit_samples=rows), task)[0] for rows in (None, "all"))
+    note = f", AUROC {drawn:.2f} against {whole:.2f} on all rows"
+    speed_up("the default fit on 500,000 rows, against pytorch-ood's Mahalanobis", *times, 4, note)
+    code = "from speed import *; from timing import peak_bytes; monitored(large_task({}), False); print(peak_bytes())"
+    peaks = [int(python(code.format(rows)).split()[-1]) for rows in (100_000, 10_000_000)]
+    overhead("peak memory of that fit, 10 million rows against 100,000", *peaks, 1.02, megabytes)
 
 
 def training():
@@ -221,9 +268,6 @@ def memory():
     def peak(*arguments):
         return int(python(f"from timing import peak_memory; peak_memory{arguments}"))
 
-    def megabytes(value):
-        return f"{value / 1e6:.0f} MB"
-
     overhead(
         "peak memory of the default fit, 500,000 rows against 50,000", peak(50_000), peak(500_000), 1.05, megabytes
     )
@@ -232,37 +276,45 @@ def memory():
     print(f"| {work} | | {megabytes(both)} | | under 4 GB |")
 
 
-def small():
-    model, monitor = Regressor(WineMLP()).eval(), OODMonitorCallback()
-    watched, bare, x = trainer(monitor), trainer(), torch.randn(20_000, 11)
-    race(
-        lambda: monitor.fit(watched, model, *(loader(part, part[:, :1], batch_size=256) for part in x.split(18_000))),
-        repeats=1,
-    )
-    guard, data = OODGuard.from_monitor(monitor, model), loader(x, batch_size=256)
+def fitted(model, inputs, targets, batch_size, **arguments):
+    """Fit on nine tenths of the rows. Returns the Trainer and the guard."""
+    monitor, split = OODMonitorCallback(**arguments), len(inputs) * 9 // 10
+    parts = (loader(inputs[rows], targets[rows], batch_size=batch_size) for rows in (slice(split), slice(split, None)))
+    race(partial(monitor.fit, watched := trainer(monitor), model.eval(), *parts), repeats=1)
+    return watched, OODGuard.from_monitor(monitor, model)
+
+
+def serving(name, model, inputs, targets, batch_size, limits=(None, None), **arguments):
+    watched, guard = fitted(model, inputs, targets, batch_size, **arguments)
+    bare, data, row = trainer(), loader(inputs, targets, batch_size=batch_size), inputs[:1]
     with torch.no_grad():
-        overhead(
-            "`OODGuard`, an MLP of 5,000 weights, batch 1",
-            *race(lambda: model(x[:1]), lambda: guard(x[:1]), repeats=1000),
-        )
+        repeats = min(2000, int(2 / race(partial(guard, row))[0]))
+        times = race(partial(model, row), partial(guard, row), repeats=repeats)
+    overhead(f"`OODGuard`, {name}, batch 1", *times, limits[0])
+    times = race(partial(bare.predict, model, data), partial(watched.predict, model, data), repeats=7)
+    overhead(f"`trainer.predict`, {name}, batch {batch_size}", *times, limits[1])
+    return guard
+
+
+def small():
+    x, ids = torch.randn(20_000, 11), torch.randint(1, 1000, (2000, 40))
+    guard = serving("an MLP of 5,000 weights", Regressor(WineMLP()), x, x[:, :1], 256, (6, 1.7))
     in_onnx("that MLP", guard, x, 1000)
-    overhead(
-        "`trainer.predict`, that MLP, batch 256",
-        *race(lambda: bare.predict(model, data), lambda: watched.predict(model, data)),
-    )
+    serving("token level, a BiLSTM", Classifier(BiLSTMTagger(1000, 45)), ids, ids % 45, 64, (None, 1.2))
+    images, maps = torch.randn(64, 3, 96, 128), torch.randint(9, (64, 96, 128))
+    serving("pixel maps, a U-Net", Segmenter(UNet()), images, maps, 8, (None, 1.3))
 
-    model, monitor, ids = (
-        Classifier(BiLSTMTagger(1000, 45)).eval(),
-        OODMonitorCallback(),
-        torch.randint(1, 1000, (2000, 40)),
-    )
-    watched, data = trainer(monitor), loader(ids, ids % 45, batch_size=64)
-    race(lambda: monitor.fit(watched, model, data, data), repeats=1)
-    overhead(
-        "`trainer.predict`, token level, a BiLSTM",
-        *race(lambda: bare.predict(model, data), lambda: watched.predict(model, data)),
-    )
 
+def features():
+    x, images, labels = torch.randn(20_000, 16), torch.randn(2000, 3, 32, 32), torch.arange(20_000) % 20
+    for name, arguments in {"": {}, ", `explain`": {"explain": True}, ", `group_fn`": {"group_fn": "class"}}.items():
+        serving(f"an MLP with 20 classes{name}", Classifier(MLP(16, [256, 128, 64], 20)), x, labels, 256, **arguments)
+        serving(f"ResNet-8{name}", Classifier(ResNet8()), images, labels[:2000] % 10, 64, **arguments)
+    images, maps = torch.randn(30, 3, 320, 384), torch.randint(9, (30, 320, 384))
+    serving("pixel maps, that U-Net on ten times the pixels", Segmenter(UNet()), images, maps, 2)
+
+
+def others():
     scores, is_ood = torch.randn(10**7), torch.arange(10**7) % 2
     times = race(
         lambda: (roc_auc_score(is_ood, scores), average_precision_score(is_ood, scores)),
@@ -296,7 +348,10 @@ def detectors():
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
-    sections = {section.__name__: section for section in (core, methods, resnet, training, memory, small, detectors)}
+    sections = {
+        section.__name__: section
+        for section in (core, methods, resnet, large, training, memory, small, features, others, detectors)
+    }
     print("| work | peer, or without us | ours | ratio | target |\n| --- | --- | --- | --- | --- |")
     for name in sys.argv[1:] or sections:
         sections[name]()

@@ -66,11 +66,16 @@ def streamed(detector: object, rows: Tensor, labels: Tensor, **options: object) 
     return scorer
 
 
+def peak_bytes() -> int:
+    """Return this process's peak memory. Linux only: `ru_maxrss` would count the parent's."""
+    return 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+
 def peak_memory(rows: int, width: int = 512, detectors: list[str] | None = None) -> None:
-    """Fit 1,000 classes and print the process's peak in bytes. Linux only: `ru_maxrss` would count the parent's."""
+    """Fit 1,000 classes and print the process's peak in bytes."""
     source, scorer = Embeddings(width, 1000), OODScorer(detectors)
     for _ in range(rows // 1000):
         z, labels = source.draw(1000)
         scorer.update({"z": z}, labels)
     scorer.finalize()
-    print(1024 * int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]))
+    print(peak_bytes())

@@ -1,5 +1,6 @@
 """Moving tensors between the host and a device with as few waits as can be."""
 
+from collections import defaultdict
 from collections.abc import Callable
 from functools import cache
 from typing import Any, TypeVar
@@ -18,12 +19,16 @@ def to_device(tensor: Tensor, device: torch.device) -> Tensor:
 
 
 def to_host(value: T) -> T:
-    """Copy all tensors in a container to the CPU with one wait: the last copy's, behind which the others are done."""
+    """Copy all tensors in a container to the CPU, with one wait for each type of them."""
     items, structure = tree_flatten(value)
-    remote = [place for place, item in enumerate(items) if isinstance(item, Tensor) and not item.is_cpu]
-    last = {items[place].device: place for place in sorted(remote, key=lambda place: bool(items[place].numel()))}
-    for place in sorted(remote, key=lambda place: place in last.values()):
-        items[place] = items[place].to("cpu", non_blocking=place not in last.values())
+    remote = defaultdict(list)
+    for place, item in enumerate(items):
+        if isinstance(item, Tensor) and not item.is_cpu:
+            remote[item.device, item.dtype].append(place)
+    for places in remote.values():
+        joined = torch.cat([items[place].reshape(-1) for place in places]).cpu()
+        for place, part in zip(places, joined.split([items[place].numel() for place in places]), strict=True):
+            items[place] = part.view(items[place].shape).clone()
     return tree_unflatten(items, structure) if remote else value
 
 
@@ -43,7 +48,7 @@ def float64_device(device: torch.device) -> torch.device:
 
 
 class Backlog:
-    """Lets the results of many batches gather on a device, so that one wait fetches them all."""
+    """Lets the results of many batches gather on a device, so that they are fetched together."""
 
     def __init__(self, take: Callable[[list[Any], list[Any]], None]) -> None:
         """`take` gets the items on the CPU, and what was to stay on the device with each."""

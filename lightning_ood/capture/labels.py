@@ -105,7 +105,7 @@ def infer_labels(network: Network, functions: Functions) -> LabelSource | None:
     plausible = []
     for path, leaf, per_position in candidates:
         name = str(path[-1])
-        known = (leaf < count) & ((leaf >= -1) | (leaf == -100)) | (leaf == 255) & per_position
+        known = (leaf < count) & ((leaf >= -1) | (leaf == -100)) | (leaf == (255 if per_position else -1))
         within = _is_share(leaf) if binary else not leaf.is_floating_point() and count > 1 and bool(known.all())
         named = _LABEL.search(name)
         if _is_soft(leaf, shape) or (within and tuple(path) not in regressed):

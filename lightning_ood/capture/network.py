@@ -115,7 +115,7 @@ def _examine(model: nn.Module, step: Step, batches: Sequence[Any], brief: bool) 
     if trace.error is not None and brief:
         return trace
     repeats = _agreement(trace, run(batches[0]))
-    traceable = any(call.name and call.input and call.input.floating and call.input.origins for call in trace.calls)
+    traceable = any(call.bit and call.input and call.input.origins for call in trace.calls)
     constant = _agreement(trace, run(batches[1])) if len(batches) > 1 and not traceable else set()
     random = sum(call.bit for call in trace.calls if call.input and call.input.time not in repeats)
     for seen in _all_seen(trace).values():

@@ -15,6 +15,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from .weights import is_sharded, reshard
+
 _SMALL = 2**20  # elements; a larger tensor that is no weight is data, not a running total
 _FEW = 2**12  # items; a longer container is restored, but not looked into
 _LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
@@ -46,7 +48,7 @@ def _reachable(root: Any, enters: Callable[[Any], bool]) -> list[Any]:
             if len(value) < _FEW:
                 waiting += dict.values(value) if isinstance(value, dict) else value
         elif not isinstance(value, Tensor | type) and hasattr(value, "__dict__") and enters(value):
-            waiting.append(vars(value))
+            waiting += value.children() if isinstance(value, torch.jit.ScriptModule) else [vars(value)]
     return list(found.values())
 
 
@@ -114,13 +116,17 @@ def rolled_back(model: nn.Module, weights: bool = True) -> Iterator[list[Tensor]
     values of parameters are not noted, which makes it cheap enough for every batch.
     """
     changed: list[Tensor] = []
+    reshard(model)  # FSDP must not think that it still has whole weights
+    # And it adds these hooks once, at the first call.
+    lasting = [(one._state_dict_pre_hooks, one._load_state_dict_pre_hooks) for one in model.modules()]
+    kept = {id(hooks) for pair in lasting for hooks in pair} if is_sharded(model) else set()
     registered = {id(tensor) for tensor in (*model.parameters(), *model.buffers())} if weights else set()
     with ExitStack() as undo:
         with torch.no_grad():
             for value in _reachable(model, _is_entered):
                 if isinstance(value, Tensor):
                     _note_tensor(value, weights, id(value) in registered, changed, undo)
-                elif isinstance(value, dict | list | set | deque):
+                elif isinstance(value, dict | list | set | deque) and id(value) not in kept:
                     undo.callback(_refill, value, list(value.items() if isinstance(value, dict) else value))
                 elif isinstance(value, np.ndarray) and value.size < _SMALL and value.flags.writeable:
                     undo.callback(np.copyto, value, copy.copy(value))
@@ -132,6 +138,7 @@ def rolled_back(model: nn.Module, weights: bool = True) -> Iterator[list[Tensor]
                         _note_tensor(tensor, weights, weights, changed, undo)
                 elif isinstance(value, nn.Module):
                     undo.callback(object.__setattr__, value, "__class__", type(value))
+        undo.callback(reshard, model)
         yield changed
 
 

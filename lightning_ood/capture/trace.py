@@ -27,6 +27,7 @@ _PERMUTING = {"permute", "transpose", "swapaxes", "swapdims", "movedim", "moveax
 _EXPORTING = {"tolist", "item", "numpy", "__array__", "__reduce_ex__"}
 _LEAVING_TORCH = _EXPORTING | {"__bool__", "__int__", "__index__"}
 _TAKES_ONLY_THE_FORM = re.compile(r"new_.*|.*_like")
+_WRITES = re.compile(r".*[^_]_|__setitem__|__i(add|sub|mul)__")
 _LOSS = re.compile(r".*_loss|.*cross_entropy.*|kl_div")
 _MAX_CALLS = 5000  # a step that generates has shown its network long before
 _GLIMPSE = 256  # values of each row
@@ -161,6 +162,11 @@ class _Tracer(TorchFunctionMode):
         result = func(*args, **kwargs)
         for tensor in tensors_of(args[0] if name == "__setitem__" else result):
             self.origins[tensor], self.lineages[tensor] = origins, lineage
+            if _WRITES.fullmatch(name) and (base := tensor._base) is not None:  # as when images are padded into a batch
+                self.origins[base], self.lineages[base] = (
+                    origins | self.origins_of(base),
+                    lineage | self.lineage_of(base),
+                )
         return result
 
     def loss(self, name: str, args: tuple, kwargs: dict) -> Loss:

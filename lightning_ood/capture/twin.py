@@ -3,6 +3,7 @@
 import copy
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from .plan import WRAPPED
@@ -56,6 +57,8 @@ def _twin(module: Any, private: set[int], made: dict[int, Any]) -> nn.Module:
     module = unwrapped(module)
     if id(module) in made:
         return made[id(module)]
+    if isinstance(module, torch.jit.ScriptModule):  # its mode lives in the compiled object
+        return copy.deepcopy(module, made)
     twin = made[id(module)] = object.__new__(type(module))
     for name, value in vars(module).items():
         compiled = hasattr(value, "_torchdynamo_orig_callable") and hasattr(type(module), name)

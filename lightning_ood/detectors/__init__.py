@@ -7,19 +7,22 @@ from .deep_mahalanobis import DeepMahalanobis
 from .dime import DIME, DWithin
 from .fdbd import FDBD
 from .knn import KNN
-from .logits import GEN, Energy, MaxSoftmax
+from .logits import GEN, Energy, MaxLogit, MaxSoftmax
 from .mahalanobis import ClassMahalanobis, Mahalanobis, NormalizedMahalanobis
 from .mc_dropout import MCDropout
 from .regularized_mahalanobis import RegularizedMahalanobis
 from .relative_mahalanobis import RelativeMahalanobis
+from .shaping import ASH, SCALE, ReAct
 from .subspace import KPCAGaussian, KPCAMixture, KPCAResidual, PCAGaussian, PCAMixture, PCAResidual
 from .vim import ViM
 
 __all__ = [
+    "ASH",
     "DIME",
     "FDBD",
     "GEN",
     "KNN",
+    "SCALE",
     "ClassMahalanobis",
     "ClassPCAResidual",
     "DWithin",
@@ -32,12 +35,14 @@ __all__ = [
     "LayerStatistics",
     "MCDropout",
     "Mahalanobis",
+    "MaxLogit",
     "MaxSoftmax",
     "Need",
     "NormalizedMahalanobis",
     "PCAGaussian",
     "PCAMixture",
     "PCAResidual",
+    "ReAct",
     "RegularizedMahalanobis",
     "RelativeMahalanobis",
     "ViM",

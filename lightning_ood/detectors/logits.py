@@ -20,6 +20,15 @@ class MaxSoftmax(Detector):
         return (z - largest).scatter(1, predicted, -torch.inf).logsumexp(1)
 
 
+class MaxLogit(Detector):
+    """−max(logits). Hendrycks et al., "Scaling Out-of-Distribution Detection for Real-World Settings"."""
+
+    needs = Need.LOGITS
+
+    def forward(self, z: Tensor) -> Tensor:
+        return -z.amax(1)
+
+
 class Energy(Detector):
     """−logsumexp(logits). Liu, Wang, Owens & Li, "Energy-based Out-of-distribution Detection"."""
 

@@ -17,7 +17,7 @@ from ..capture.plan import Functions, Plan
 from ..capture.rollback import restored_rng, rolled_back
 from ..capture.trace import Step
 from ..capture.twin import is_compiled
-from ..capture.weights import is_sharded, reshard
+from ..capture.weights import is_sharded
 from .ranks import Ranks
 
 T = TypeVar("T")
@@ -111,21 +111,12 @@ class Backend:
             stack.enter_context(restored_rng(self.device, data))
             stack.enter_context(torch.inference_mode(False))
             stack.enter_context(torch.no_grad())
-            stack.enter_context(self.rolled_back(weights))
+            stack.enter_context(rolled_back(self.model, weights))
             if is_compiled(self.model):
                 stack.enter_context(torch.compiler.set_stance("force_eager"))  # compiled code ignores later hooks
             prepare()
             self.enter_evaluation(stack)
             yield
-
-    @contextmanager
-    def rolled_back(self, weights: bool = True) -> Iterator[None]:
-        reshard(self.model)
-        with rolled_back(self.model, weights):
-            try:
-                yield
-            finally:
-                reshard(self.model)
 
     def enter_evaluation(self, stack: ExitStack) -> None:
         self.model.eval()

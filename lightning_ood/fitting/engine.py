@@ -85,13 +85,14 @@ def fit_scorer(backend: Backend, settings: Settings, probe: Probe, data: FitData
 
     validated: Validated | None = None
     data.training, data.combined, random = _readable(backend, probe, data), None, False
-    with suppress(Exception):  # fitting will say what is wrong
+    with suppress(Exception), ranks.together():  # fitting will say what is wrong
         random = not data.trusted and any(source.is_random(ranks) for source in data.training)
     for number, (sources, description) in enumerate(_candidates(data, random)):
         if number < len(data.rejected) or not sources:
             continue
         try:
-            stored, trained = fitted(sources)
+            with ranks.together():
+                stored, trained = fitted(sources)
         except Exception as error:
             if data.trusted or not data.validation:
                 raise
@@ -174,7 +175,7 @@ def _fit_detectors(
 ) -> tuple[FittedScorer, Profile]:
     """Gather the statistics on every rank, and decompose them on the first."""
     plan, ranks, writer = probe.plan, backend.ranks, ProfileWriter()
-    with ranks.together(), learning(backend.device):
+    with learning(backend.device):
         statistics = probe.new_statistics(backend, settings)
 
     def update(found: Embedded) -> None:
@@ -209,15 +210,8 @@ def _fit_detectors(
 
 def _merged_and_finished(ranks: Ranks, statistics: TrainingStatistics, tune: bool) -> FittedScorer:
     """Only the first rank gets the others' statistics, and all get its detectors."""
-    with ranks.together():
-        statistics.flush()
-    scorer, others = None, ranks.others(statistics)
-    with ranks.together():
-        try:
-            for other in others:
-                statistics.merge(other)
-        finally:
-            list(others)  # after an error here, the other ranks are still sending
-        scorer = statistics.finish(tune) if ranks.rank == 0 else None
+    statistics.flush()
+    ranks.merge(statistics)
+    scorer = statistics.finish(tune) if ranks.rank == 0 else None
     shared = ranks.share(scorer and (to_record(scorer), scorer.state_dict()))
     return scorer or from_record(*shared).to(statistics.device)

@@ -89,7 +89,9 @@ def _in_step(backend: Backend, source: Source, items: Iterator[Item], steps: int
                 work(item or Item(examples[0], torch.zeros(0, dtype=torch.long), None))
             except Exception as failure:
                 error = error or failure
-        ranks.raise_anywhere(error)
+        with ranks.together():
+            if error:
+                raise error
         if not any(ranks.gather(item is not None)) if steps is None else done + _STEPS_APART >= steps:
             return
 

@@ -32,7 +32,7 @@ def fit_plain_model(
     ranks = Ranks(any(isinstance(module, nn.parallel.DistributedDataParallel) for module in model.modules()))
     backend = Backend(model, settings.functions, ranks, verbose)
     data = FitData(sources_of(training), sources_of(validation), sources_of(auxiliary))
-    with backend.isolated(data=(training, validation)):
+    with ranks.together(), backend.isolated(data=(training, validation)):
         # DDP's wrapper would sync buffers in every call, and compiled code would ignore the hooks.
         backend.model = unwrapped(model)
         for module in list(backend.model.modules()):

@@ -10,6 +10,7 @@ from ..capture.inference import infer_plan
 from ..capture.labels import read_labels
 from ..capture.pixels import PIXELS, smoothing_radius
 from ..capture.plan import Plan, modules_by_name
+from ..capture.rollback import rolled_back
 from ..capture.weights import is_sharded, weight_and_bias
 from ..detectors import Mahalanobis, Need
 from ..detectors.base import LOGITS_LAYER
@@ -48,8 +49,9 @@ def probe_sources(backend: Backend, settings: Settings, sources: Sequence[Source
     failures: list[Exception] = []
     for source in sources:
         try:
-            if batches := source.examples(backend.ranks):
-                return probe_batches(backend, settings, [backend.transferred(cloned(one)) for one in batches[:2]])
+            with backend.ranks.together():
+                if batches := source.examples(backend.ranks):
+                    return probe_batches(backend, settings, [backend.transferred(cloned(one)) for one in batches[:2]])
         except (ValueError, RuntimeError, OSError) as failure:
             failures.append(failure)
     raise [*failures, FitError("The data gave no batch. Is it empty, or a stream that can be read only once?")][0]
@@ -57,7 +59,7 @@ def probe_sources(backend: Backend, settings: Settings, sources: Sequence[Source
 
 def probe_batches(backend: Backend, settings: Settings, batches: list[Any]) -> Probe:
     """Infer the plan from batches on the device, and fail if the settings cannot work."""
-    with backend.ranks.together(), backend.rolled_back():
+    with rolled_back(backend.model):
         probe = backend.with_set_up(lambda: _probe(backend, settings, batches))
     return backend.ranks.share(probe)
 
@@ -114,10 +116,11 @@ def check_sources(backend: Backend, plan: Plan, named: Mapping[str, Sequence[Sou
 
 def failure_on(backend: Backend, plan: Plan, source: Source) -> Exception | None:
     try:
-        for batch in source.examples(backend.ranks)[:1]:
-            with backend.ranks.together():
-                extractor, step = backend.extractor(plan), backend.step(plan.step)
-                backend.with_set_up(lambda: extractor.embed(step, backend.ready(plan, cloned(batch))))  # noqa: B023
+        with backend.ranks.together():
+            batches, extractor, step = source.examples(backend.ranks), backend.extractor(plan), backend.step(plan.step)
+            backend.with_set_up(
+                lambda: [extractor.embed(step, backend.ready(plan, one)) for one in cloned(batches[:1])]
+            )
     except Exception as failure:
         return failure
     return None

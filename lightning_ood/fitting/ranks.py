@@ -28,11 +28,22 @@ def _unpacked(content: Any) -> Any:
     return torch.load(io.BytesIO(content), map_location="cpu", weights_only=False)
 
 
+class _Unwind(BaseException):
+    """Takes a rank out to the block in which another has failed, past any handlers on the way."""
+
+    def __init__(self, depth: int, error: Exception) -> None:
+        self.depth, self.error = depth, error
+
+
 class Ranks:
-    """Every rank must call each method. They use a process group of their own, with a longer timeout."""
+    """Every rank must call each method. They use a process group of their own, with a longer timeout.
+
+    Each collective begins with the same small exchange, which a rank that has failed joins to say so.
+    """
 
     def __init__(self, distributed: bool) -> None:
         self.rank, self.world = (dist.get_rank(), dist.get_world_size()) if distributed else (0, 1)
+        self._depth = 0
 
     @cached_property
     def _group(self) -> Any:
@@ -42,53 +53,64 @@ class Ranks:
         if group := vars(self).pop("_group", None):
             dist.destroy_process_group(group)
 
-    def gather(self, value: Any) -> list[Any]:
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """Make a block that fails on one rank fail on all. The others would wait for that one for good."""
+        self._depth = depth = self._depth + 1
+        try:
+            try:
+                yield
+            except Exception as error:
+                self._exchange(None, error)
+                raise
+            self._exchange(None)
+        except _Unwind as unwind:
+            if unwind.depth < depth:
+                raise
+            raise unwind.error from None
+        finally:
+            self._depth -= 1
+
+    def _exchange(self, content: bytes | None, error: Exception | None = None) -> list[Any]:
         if self.world == 1:
-            return [value]
+            return [content]
         found: list[Any] = [None] * self.world
-        dist.all_gather_object(found, _packed(value), self._group)
-        return list(map(_unpacked, found))
+        own = error and (self._depth, self.rank, isinstance(error, FitError), f"{type(error).__name__}: {error}")
+        dist.all_gather_object(found, (content, own), self._group)
+        if failures := [failure for _, failure in found if failure]:
+            depth, rank, of_rows, cause = min(failures)
+            if not error or depth < self._depth:
+                raise _Unwind(depth, (FitError if of_rows else RuntimeError)(f"Rank {rank} failed with {cause}"))
+        return [content for content, _ in found]
+
+    def gather(self, value: Any) -> list[Any]:
+        return [value] if self.world == 1 else list(map(_unpacked, self._exchange(_packed(value))))
 
     def share(self, value: Any, source: int = 0) -> Any:
         """Return one rank's value on every rank."""
         if self.world == 1:
             return value
         box = [_packed(value) if self.rank == source else None]
+        self._exchange(None)
         dist.broadcast_object_list(box, source, self._group)
         return value if self.rank == source else _unpacked(box[0])
 
-    def others(self, value: Any) -> Iterator[Any]:
-        """Yield the other ranks' values on the first rank alone, one at a time."""
-        if self.rank:
-            dist.send_object_list([_packed(value)], 0, self._group)
-            return
+    def merge(self, value: Any) -> None:
+        """Merge the other ranks' values into the first one's, one at a time. No other rank gets them."""
         for source in range(1, self.world):
-            box = [None]
-            dist.recv_object_list(box, source, self._group)
-            yield _unpacked(box[0])
+            box = [_packed(value) if self.rank == source else None]
+            self._exchange(None)
+            if self.rank == source:
+                dist.send_object_list(box, 0, self._group)
+            elif self.rank == 0:
+                dist.recv_object_list(box, source, self._group)
+                value.merge(_unpacked(box[0]))
 
     def share_weights(self, model: nn.Module) -> None:
         """Give every rank the first one's weights. BatchNorm's statistics differ between ranks after training."""
+        self._exchange(None)
         for tensor in weights_of(model).values() if self.world > 1 else ():
             if not (hasattr(tensor, "to_local") or nn.parameter.is_lazy(tensor)):  # a shard is each rank's own
                 copy = tensor.data.contiguous()
                 dist.broadcast(copy, 0, self._group)
                 tensor.data.copy_(copy)
-
-    def raise_anywhere(self, error: Exception | None) -> None:
-        """Raise on every rank if one has an error. The others would wait for it for good."""
-        failures = self.gather(error and (isinstance(error, FitError), f"{type(error).__name__}: {error}"))
-        if error:
-            raise error
-        for rank, failure in enumerate(failures):
-            if failure:
-                raise (FitError if failure[0] else RuntimeError)(f"Rank {rank} failed with {failure[1]}")
-
-    @contextmanager
-    def together(self) -> Iterator[None]:
-        """Raise on every rank if the block, which must hold no collective of ours, fails on one."""
-        try:
-            yield
-        except Exception as error:
-            self.raise_anywhere(error)
-        self.raise_anywhere(None)

@@ -18,6 +18,7 @@ from .loaders import copied_sampler, flattened, has_indices, private, sized_len,
 from .ranks import Ranks
 
 EXAMPLE_ROWS = 64
+FEWEST_ROWS = 20  # to which a limit can cut a data set: one small batch of a trial run is too few to fit on
 
 
 class Item(NamedTuple):
@@ -64,13 +65,12 @@ class Source:
                 self.population, count = len(rows), min(self._limited(ranks, len(rows)), count or len(rows))
             return rows if (count or len(rows)) >= len(rows) else sorted(random.Random(0).sample(rows, count or 0))
 
-        with ranks.together():
-            if isinstance(sampler, data.WeightedRandomSampler):
-                groups: Iterable = ([row] for row, weight in enumerate(sampler.weights.numpy()) if weight)
-            else:
-                own = copied_sampler(loader.batch_sampler if self.keeps_batches else sampler, loader.dataset)
-                groups = map(list, own) if self.keeps_batches else ([row] for row in own)
-            found, total = _least_by_hash(groups, count)
+        if isinstance(sampler, data.WeightedRandomSampler):
+            groups: Iterable = ([row] for row, weight in enumerate(sampler.weights.numpy()) if weight)
+        else:
+            own = copied_sampler(loader.batch_sampler if self.keeps_batches else sampler, loader.dataset)
+            groups = map(list, own) if self.keeps_batches else ([row] for row in own)
+        found, total = _least_by_hash(groups, count)
         # The union over ranks is right whether the sampler is the same on each, random, or sharded by the user.
         every = ranks.gather((found, total))
         if any(found is None for found, _ in every):
@@ -83,9 +83,12 @@ class Source:
 
     def _limited(self, ranks: Ranks, rows: int) -> int:
         if not isinstance(self.limit, int):
-            return math.ceil((1 if self.limit is None else self.limit) * rows)
-        size = self.loader.batch_sampler.batch_size if not self.keeps_batches else rows / max(len(self.loader), 1)
-        return min(rows, math.ceil(self.limit * size * (1 if self.keeps_batches else ranks.world)))
+            size: float = rows
+        elif self.keeps_batches:
+            size = rows / max(len(self.loader), 1)
+        else:
+            size = self.loader.batch_sampler.batch_size * ranks.world
+        return min(rows, max(math.ceil((1 if self.limit is None else self.limit) * size), FEWEST_ROWS))
 
     def batches_of(self, rows: Any, size: int | None = None) -> Iterator[list[int]]:
         if self.keeps_batches:
@@ -117,19 +120,18 @@ class Source:
             wanted = 0 if not self.indexed or self.keeps_batches else 2 * self.loader.batch_sampler.batch_size
             rows: Any = self.draw(ranks, max(EXAMPLE_ROWS, wanted))
             found: list[Any] = []
-            with ranks.together():
-                if rows is not None and not self.keeps_batches:
-                    rows = torch.tensor(rows, dtype=torch.long)
-                    rows = rows[in_hash_order(rows)].tolist()
-                stream = (
-                    private(self.loader)
-                    if rows is None
-                    else (item.batch for item in self.load(self.batches_of(rows), True))
-                )
-                for batch in itertools.islice(stream, 8):
-                    found.append(batch)
-                    if len(found) > 1 and sum((sizes(one) or [1])[0] for one in found) >= EXAMPLE_ROWS:
-                        break
+            if rows is not None and not self.keeps_batches:
+                rows = torch.tensor(rows, dtype=torch.long)
+                rows = rows[in_hash_order(rows)].tolist()
+            stream = (
+                private(self.loader)
+                if rows is None
+                else (item.batch for item in self.load(self.batches_of(rows), True))
+            )
+            for batch in itertools.islice(stream, 8):
+                found.append(batch)
+                if len(found) > 1 and sum((sizes(one) or [1])[0] for one in found) >= EXAMPLE_ROWS:
+                    break
             counts = ranks.gather(len(found))
             self._examples = ranks.share(found, counts.index(max(counts)))
         return self._examples
@@ -138,8 +140,7 @@ class Source:
         """Whether the same rows differ between two reads, as under augmentation. A stream cannot tell."""
         if (rows := self.draw(ranks, 16)) is None:
             return False
-        with ranks.together():
-            first, second = (_digest(next(self.load(self.batches_of(rows), few=True)).batch) for _ in range(2))
+        first, second = (_digest(next(self.load(self.batches_of(rows), few=True)).batch) for _ in range(2))
         return ranks.share(first != second)
 
     def read(self, ranks: Ranks, count: int | None, time_major: bool) -> tuple[Iterator[Item], int | None]:
@@ -151,9 +152,8 @@ class Source:
         limit, length = None if self.representative else self.limit, sized_len(self.loader)
         if not isinstance(limit, int):
             limit = None if limit is None or length is None else math.ceil(limit * length)
-        with ranks.together():
-            batches = itertools.islice(private(self.loader), limit)
-            first = list(itertools.islice(batches, 1))
+        batches = itertools.islice(private(self.loader), limit)
+        first = list(itertools.islice(batches, 1))
         sharded = ranks.world > 1 and len(set(ranks.gather(_digest(first)))) > 1
         return self._stream(itertools.chain(first, batches), ranks, sharded, count, time_major), None
 

@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_map_only
 from ..capture.batches import cloned, replaced
 from ..capture.padding import padded_ends, repadded
 from ..capture.recording import Embeddings
+from ..capture.rollback import rolled_back
 from ..capture.trace import Step
 from ..scoring.batch import BatchScorer
 from ..scoring.conditions import Conditions
@@ -77,7 +78,7 @@ def _rate_in(precision: str, backend: Backend, scorer: BatchScorer, batches: Seq
     """Estimate the false-alarm rate in another precision: the rows' changes, added to all calibration scores."""
     step = backend.method(scorer.extractor.plan.step)  # without the Trainer's autocast
     try:
-        with backend.rolled_back(), _rounded(backend.model, precision) as rounded:
+        with rolled_back(backend.model), _rounded(backend.model, precision) as rounded:
             after = torch.cat([_fused(scorer, step, replaced(batch, rounded)) for batch in batches])
     except Exception:  # a model that casts for itself, or has no room in float32, will not be served so either
         return 0.0

@@ -63,10 +63,10 @@ def profile_of(backend: Backend, plan: Plan, sources: Sequence[Source], count: i
 def cleanest(backend: Backend, plan: Plan, training: Sequence[Source], candidates: Sequence[Source]) -> Source:
     """Return the first loader that looks like the training rows, else the one with the fewest wrong predictions."""
     trained, ranking = None, []
-    with suppress(Exception):  # fitting will say what is wrong with these
+    with suppress(Exception), backend.ranks.together():  # fitting will say what is wrong with these
         trained = profile_of(backend, plan, training, SAMPLE_ROWS)[0]
     for place, source in enumerate(candidates):
-        with suppress(Exception):  # a loader for another task
+        with suppress(Exception), backend.ranks.together():  # a loader for another task
             profile, error = profile_of(backend, plan, [source], SAMPLE_ROWS)
             auroc = unlikeness(trained, profile) if trained and profile else 1.0
             # Too few rows to tell them from anything are no sign of likeness.
@@ -125,19 +125,16 @@ def calibrate_stored(
     outliers = score_pass(backend, scorer, auxiliary, "OOD auxiliary set", needs_groups=False) if auxiliary else None
     names = {number: name for own in ranks.gather(scorer.group_names) for number, name in own.items()}
     examples = source.examples(ranks)
-    with ranks.together():
-        batches = [backend.ready(plan, cloned(batch)) for batch in examples]
-        rounding = rounding_of(stored.scorer, scorer.extractor.embed(backend.step(plan.step), cloned(batches[0])))
-        evidence = Evidence(
-            rounding,
-            finite_rows(outliers, "of the auxiliary OOD set") if auxiliary else None,
-            names if callable(backend.functions.group_fn) else None,
-        )
-        calibrate(stored.scorer, validated.table, evidence)
-        scorer = BatchScorer(scorer.extractor, stored.scorer, Conditions(), backend.functions)
-        conditions = (
-            Conditions() if settings.glance else conditions_of(backend, scorer, batches, profile.padded_lengths)
-        )
+    batches = [backend.ready(plan, cloned(batch)) for batch in examples]
+    rounding = rounding_of(stored.scorer, scorer.extractor.embed(backend.step(plan.step), cloned(batches[0])))
+    evidence = Evidence(
+        rounding,
+        finite_rows(outliers, "of the auxiliary OOD set") if auxiliary else None,
+        names if callable(backend.functions.group_fn) else None,
+    )
+    calibrate(stored.scorer, validated.table, evidence)
+    scorer = BatchScorer(scorer.extractor, stored.scorer, Conditions(), backend.functions)
+    conditions = Conditions() if settings.glance else conditions_of(backend, scorer, batches, profile.padded_lengths)
     stored.conditions = ranks.share(conditions)
 
 

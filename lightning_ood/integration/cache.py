@@ -31,7 +31,8 @@ def session(backend: TrainerBackend, data: FitData, path: str | None = None) -> 
         backend.model.to(backend.device)
         backend.ranks.share_weights(backend.model)
 
-    with backend.isolated(data=[source.loader for source in data.training + data.validation], prepare=prepare):
+    loaders = [source.loader for source in data.training + data.validation]
+    with backend.ranks.together(), backend.isolated(data=loaders, prepare=prepare):
         yield
 
 
@@ -169,17 +170,19 @@ class ScorerCache:
         self.forget()
         self.data, probe, written, failures = data, None, [], []
         for path in [None, *backend.ranks.share(paths)]:
+            rejected = list(data.rejected)
             try:
-                with session(backend, data, path):
-                    probe = probe or probe_data(backend, self.settings, data)
-                    stored = self.matching(backend)[0] or fit_scorer(backend, self.settings, probe, data, self.rate)
-                stored.scorer.cpu()
-                if len(self.scorers) < 3 and stored not in self.scorers:
-                    self.scorers.append(stored)  # final, best and last; any others are read from their files
                 with backend.ranks.together():
+                    with session(backend, data, path):
+                        probe = probe or probe_data(backend, self.settings, data)
+                        stored = self.matching(backend)[0] or fit_scorer(backend, self.settings, probe, data, self.rate)
+                    stored.scorer.cpu()
+                    if len(self.scorers) < 3 and stored not in self.scorers:
+                        self.scorers.append(stored)  # final, best and last; any others are read from their files
                     if path and backend.ranks.rank == 0:
                         add_state(backend.trainer, path, key, stored.state())
                         written.append(path)
             except Exception as error:
                 failures.append((path or "the final weights", error))
+                data.rejected = rejected  # the weights may have been at fault, and not the rows
         return written, failures

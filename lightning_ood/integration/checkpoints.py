@@ -70,11 +70,10 @@ def _read(trainer: Trainer, path: str) -> dict[str, Any]:
 
 def load_weights(backend: TrainerBackend, path: str) -> None:
     """Load a checkpoint's weights into the model, on every rank. Frozen ones that it leaves out stay as they are."""
-    with backend.ranks.together():
-        if is_sharded(backend.model):
-            _load_shards(backend, path)
-        elif backend.ranks.rank == 0:
-            _load_whole(backend, path)
+    if is_sharded(backend.model):
+        _load_shards(backend, path)
+    elif backend.ranks.rank == 0:
+        _load_whole(backend, path)
 
 
 def _load_whole(backend: TrainerBackend, path: str) -> None:

@@ -44,12 +44,13 @@ def first_look(backend: TrainerBackend, settings: Settings, loaders: Loaders, ba
     named |= {f"the OOD set {name!r}": sources_of(loader) for name, loader in loaders.ood.items()}
     with session(backend, data):
         try:
-            if validation or training:
-                plan = probe_sources(backend, settings, validation or training).plan
-            else:
-                whole = backend.ranks.share(batch)
-                whole = parts(whole)[0][1] if data.combined else whole
-                plan = probe_batches(backend, settings, [backend.moved(whole)]).plan
+            with backend.ranks.together():
+                if validation or training:
+                    plan = probe_sources(backend, settings, validation or training).plan
+                else:
+                    whole = backend.ranks.share(batch)
+                    whole = parts(whole)[0][1] if data.combined else whole
+                    plan = probe_batches(backend, settings, [backend.moved(whole)]).plan
         except (ValueError, RuntimeError):
             if data.validation and not validation:
                 return None  # the training batches may be of another form than the validation stream's

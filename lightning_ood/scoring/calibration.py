@@ -18,15 +18,15 @@ class Calibration(Storable, record="calibration"):
     def __init__(self, fusion: Fusion, scores: Tensor, lengths: Tensor | None) -> None:
         super().__init__()
         self.fusion = fusion
-        # Raised by what rounding can add, or a row that ties with many would be flagged in a batch of another size.
-        self.fused = self.fuse(scores, lengths).sort().values + fusion.rounding
+        self.fused = self.fuse(scores, lengths).sort().values
         # The in-distribution side of the AUROCs that predict logs.
         self.single = scores[in_hash_order(torch.arange(len(scores)))[:KEPT_ROWS]]
         self.derive()
 
     def derive(self) -> None:
         size, largest = len(self.fused), torch.finfo(torch.float32).max
-        self.cached_bounds = torch.cat([self.fused, self.fused.new_full([1], largest)])
+        # Raised by what rounding can add, or a row that ties with many would be flagged in a batch of another size.
+        self.cached_bounds = torch.cat([self.fused + self.fusion.rounding, self.fused.new_full([1], largest)])
         self.cached_p_values = (torch.arange(size + 1, -1, -1, dtype=torch.float64) / (size + 1)).float()
 
     def forward(self, fused: Tensor) -> Tensor:
@@ -41,4 +41,4 @@ class Calibration(Storable, record="calibration"):
     def threshold(self, rate: float) -> float:
         """Scores above this are flagged."""
         flagged = int((self.cached_p_values[:-1] <= rate).sum())
-        return float(self.fused[-flagged]) if flagged else torch.inf
+        return float(self.cached_bounds[-1 - flagged]) if flagged else torch.inf

@@ -107,7 +107,7 @@ def _for_classifier(stages: list[Layer], layouts: list[Layer], logits: list[Laye
         weights = dict.fromkeys(("semantic", "appearance"), 1 / len(hidden))
         placed.append(Assignment(layer.name, RegularizedMahalanobis(SHRINKAGE), weights))
         placed.append(Assignment(layer.name, DIME(), {"appearance": 0.5 / len(hidden)}))
-    for layer in layouts or hidden[:1]:
+    for layer in layouts or stages[:1]:
         placed.append(Assignment(layer.name, _with_norm(layer), {"appearance": 0.5}))
     return placed
 

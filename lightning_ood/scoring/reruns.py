@@ -1,11 +1,14 @@
 """Running the model again on one batch, for the detectors that need to."""
 
+import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import CheckpointFunction
 
 from ..base.precision import full_precision
 from ..base.transfers import to_device
@@ -13,6 +16,8 @@ from ..capture.batches import cloned
 from ..capture.extractor import FeatureExtractor
 from ..capture.trace import Step
 from ..detectors.base import LOGITS_LAYER
+
+_switching = threading.RLock()
 
 
 class Reruns:
@@ -54,9 +59,7 @@ class Reruns:
             inputs.append(x.detach().clone().requires_grad_())
             return inputs[-1].clone()
 
-        recurrent = any(isinstance(module, nn.RNNBase) for module in self.extractor.model.modules())
-        # cuDNN differentiates recurrent layers in training mode only.
-        with torch.inference_mode(False), torch.enable_grad(), _without_cudnn() if recurrent else nullcontext():
+        with _differentiable(self.extractor.model):
             z = self._embed(nudge=track)[layer]
             if not inputs or not z.requires_grad:
                 raise ValueError(
@@ -69,11 +72,13 @@ class Reruns:
 
 
 @contextmanager
-def _without_cudnn() -> Iterator[None]:
-    """Not `cudnn.flags`, which also rewrites the TF32 settings, and raises once those were set by their new names."""
-    enabled = torch.backends.cudnn.enabled
-    torch.backends.cudnn.enabled = False
-    try:
+def _differentiable(model: nn.Module) -> Iterator[None]:
+    """Let the gradient reach the input. Two of the switches are global, so threads take turns."""
+    with _switching, torch.inference_mode(False), torch.enable_grad(), ExitStack() as undo:
+        # Reentrant activation checkpointing hides the layers inside it from autograd.
+        undo.enter_context(patch.object(CheckpointFunction, "apply", lambda function, _, *inputs: function(*inputs)))
+        if any(isinstance(module, nn.RNNBase) for module in model.modules()):
+            # cuDNN differentiates these in training mode only. Not `cudnn.flags`, which rewrites the TF32 settings too.
+            undo.callback(setattr, torch.backends.cudnn, "enabled", torch.backends.cudnn.enabled)
+            torch.backends.cudnn.enabled = False
         yield
-    finally:
-        torch.backends.cudnn.enabled = enabled

@@ -101,7 +101,7 @@ class LayerStatistics:
         while len(rows):
             if self._block is None:
                 # Rows a power of two apart compete for the same cache lines, which slows the products.
-                spaced = torch.empty(self._block_size, self.width + 16, dtype=torch.float32, device=self.device)
+                spaced = torch.empty(self._block_size, self.width + 16, dtype=torch.float32, device=rows.device)
                 self._block = spaced[:, : self.width]
             size = min(len(rows), self._block_size - self._filled)
             self._block[self._filled : self._filled + size] = rows[:size]
@@ -120,7 +120,7 @@ class LayerStatistics:
     def _consume(self) -> None:
         if self._block is None or not self._filled:
             return
-        rows = self._block[: self._filled]
+        rows = self._block[: self._filled].to(self.device)
         labels, indices = (torch.cat(column) for column in zip(*self._pending, strict=True))
         self._pending, self._filled = [], 0
         self._accumulate(*self._admit(rows, labels, indices))

@@ -3,6 +3,8 @@
 import zlib
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
+from itertools import starmap
+from operator import getitem, is_
 from typing import Any, NamedTuple
 
 import torch
@@ -98,8 +100,10 @@ class WeightWatch:
 
     @property
     def disturbed(self) -> bool:
-        replaced = any(held.get(key) is not one for (held, key), one in zip(self._slots, self._tensors, strict=True))
-        return replaced or self._now() != self._state
+        try:
+            return not all(map(is_, starmap(getitem, self._slots), self._tensors)) or self._now() != self._state
+        except KeyError:
+            return True
 
 
 def served_part(model: nn.Module, fingerprint: Fingerprint, submodule: str) -> nn.Module:

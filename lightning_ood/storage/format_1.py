@@ -109,7 +109,8 @@ def _record(description: Mapping[str, Any], prefix: str) -> Record:
         kept = {name: values[name] for name in ("summary", "keys", "weights")}
         values = kept | {"shapes": shapes, "layer_names": values["layers"]}
     elif kind == "Fusion":
-        values |= {"sharpness": 2.0, "rounding": 0.0, "lone": len(values["columns"]) == 1}
+        lone = len(values["columns"]) == 1
+        values |= {"sharpness": 2.0, "rounding": 0.0 if lone else 2e-5, "lone": lone}
     elif kind == "Nearest":
         values["group_size"] = 64 * values.pop("grouped")
     elif "epsilon" in values and "nearest" in description["children"]:  # DeepMahalanobis, or a user's subclass

@@ -7,7 +7,6 @@ from torch import nn
 
 from lightning_ood import OODMonitorCallback
 from lightning_ood.capture.extractor import FeatureExtractor
-from lightning_ood.capture.recording import CaptureError
 from tests.kit import (
     Classifier,
     Regressor,
@@ -16,6 +15,7 @@ from tests.kit import (
     as_loader,
     blob_loader,
     blobs,
+    calibration_scores,
     cnn,
     fitted,
     images,
@@ -226,7 +226,7 @@ def test_a_mask_of_unknown_sense_is_not_guessed():
     class Masked(Classifier):
         def loss(self, batch):
             ids, mask, labels = batch
-            return F.cross_entropy(self(ids * mask), labels)
+            return F.cross_entropy(self((ids * mask + torch.arange(10)) % 20), labels)
 
     ids = F.pad(sentences(16), (0, 1))
     refused(Masked(Pooled()), loader(ids, ids > 0, ids[:, 0] % 3), r"batch\[1\] looks like a padding mask.*mask_fn")
@@ -247,28 +247,6 @@ def test_a_tagger_gets_token_flags_beside_the_sequences():
     assert batch["token_is_ood"].sum() / (ids > 0).sum() == pytest.approx(0.05, abs=0.02)
     (metrics,) = trainer.test(model, loader(ids, labels))
     assert {"ood/ood/auroc", "ood/ood/token/auroc", "ood/ood/token/net.fc:input/dime/aupr"} < set(metrics)
-
-
-def test_a_u_net_gets_one_flag_per_image():
-    class UNet(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.down, self.middle, self.up = (
-                nn.Conv2d(3, 4, 3, padding=1),
-                nn.Conv2d(4, 6, 2, 2),
-                nn.ConvTranspose2d(6, 4, 2, 2),
-            )
-            self.out = nn.Conv2d(8, 3, 1)
-
-        def forward(self, x):
-            skip = self.down(x).relu()
-            return self.out(torch.cat([skip, self.up(self.middle(skip).relu())], 1)).movedim(1, 3)
-
-    trainer, model, monitor = fitted_on(
-        Classifier(UNet()), lambda rows: (images(rows)[0], torch.randint(3, (rows, 10, 10)))
-    )
-    assert plan_of(monitor).labels is None
-    assert predicted(trainer, model, loader(torch.ones(7, 3, 10, 10)), "is_ood").tolist() == [True] * 7
 
 
 @pytest.mark.parametrize("outputs", [1, 3])
@@ -306,11 +284,11 @@ def test_a_layer_that_runs_twice_is_passed_over_or_named():
         return nn.Sequential(nn.Linear(8, 8), relu, nn.Linear(8, 8), relu, nn.Linear(8, 3))
 
     assert "net.1" not in layers_of(fitted(Classifier(net()))[2])
-    refused(Classifier(net()), blob_loader(9), "'net.1' runs 2 times.*forward_fn", layers="net.1")
+    refused(Classifier(net()), blob_loader(9), "'net.1' runs 2 times.*runs once", layers="net.1")
 
 
 @pytest.mark.parametrize("stacked", [False, True])
-def test_two_views_need_a_forward_fn_and_work_with_one(stacked):
+def test_two_views(stacked):
     class TwoViews(Classifier):
         def loss(self, batch):
             first, second, _ = batch
@@ -321,8 +299,7 @@ def test_two_views_need_a_forward_fn_and_work_with_one(stacked):
         x, y = blobs(rows, rows)
         return x, x + 0.1, y
 
-    refused(TwoViews(), loader(*make(9)), "forward_fn")
-    trainer, model, monitor = fitted_on(TwoViews(), make, forward_fn=lambda module, batch: module(batch[0]))
+    trainer, model, monitor = fitted_on(TwoViews(), make)
     assert monitor.metrics["ood/fit/samples"] == 96
     assert trainer.test(model, loader(*make(200)))[0]["ood/false_alarm_rate"] < 0.2
 
@@ -330,11 +307,11 @@ def test_two_views_need_a_forward_fn_and_work_with_one(stacked):
 @pytest.mark.parametrize(
     "step", [lambda self, x: self(x) + self(-x), lambda self, x: self(torch.cat([x, -x])), lambda self, x: x]
 )
-def test_a_predict_step_that_runs_the_layers_differently_is_an_error(step):
+def test_a_predict_step_that_runs_the_layers_differently_gets_the_flags_of_the_plain_input(step):
     trainer, model, _ = fitted()
+    expected = predicted(trainer, model, blob_loader(40, 2))
     model.predict_step = lambda batch: step(model, batch[0])
-    with pytest.raises(CaptureError, match=r"'net\.0:input' (ran 2 times|gave 10 rows|did not run).*forward_fn"):
-        trainer.predict(model, blob_loader(5))
+    torch.testing.assert_close(predicted(trainer, model, blob_loader(40, 2)), expected)
     assert not any(module._forward_hooks or module._forward_pre_hooks for module in model.modules())
 
 
@@ -463,12 +440,10 @@ class Signal(nn.Module):
         return self.fc(self.second(self.first(x).tanh())[:, 0])
 
 
-def test_padded_signals_keep_their_deviation_and_a_missing_mask_is_said():
+def test_padded_signals_keep_their_deviation():
     def batches():
         return as_loader([[torch.randn(30, steps, 2), torch.arange(30) % 3] for steps in (7, 9)])
 
-    with pytest.warns(UserWarning, match="no padding mask was found"):
-        fitted(Classifier(Signal()), batches(), batches())
     monitor = fitted(Classifier(Signal()), batches(), batches(), mask_fn=lambda batch: batch[0][..., 0] != 0)[2]
     assert layers_of(monitor)["net.first"] == "mean_std"
 
@@ -484,4 +459,4 @@ def test_an_autoencoder_that_predicts_its_code():
 
     trainer, model, monitor = fitted(Autoencoder(mlp(8)))
     scores = predicted(trainer, model, loader(blobs(100, 1)[0]))
-    torch.testing.assert_close(scores.sort().values, monitor.scorer._scorer.calibration().fused)
+    torch.testing.assert_close(scores.sort().values, calibration_scores(monitor))

@@ -32,6 +32,9 @@ DETECTORS |= {
 }
 pytestmark = pytest.mark.filterwarnings("ignore::lightning_ood.detectors.parts.rank.RankWarning")
 every_detector = pytest.mark.parametrize("name", DETECTORS)
+# These promise nothing of rows that are far off: ReAct clips them, and the other two make their logits larger.
+SHAPING = ("react", "ash", "scale")
+seeing_far = pytest.mark.parametrize("name", [name for name in DETECTORS if name not in SHAPING])
 MIXING = torch.randn(6, WIDTH, generator=torch.Generator().manual_seed(0))
 
 
@@ -75,7 +78,7 @@ def separates(scorer, outliers):
     return (outside[:, None] > inside).float().mean()
 
 
-@every_detector
+@seeing_far
 @pytest.mark.parametrize("distance", [30, 3000])
 def test_far_outliers_score_higher(name, distance):
     assert separates(fit(name, *data(400)), far(50, distance)) > 0.97
@@ -161,21 +164,20 @@ def test_inputs_that_break_peers(name, case):
     scorer = fit(name, z, labels, batch=250)
     inside, outside = scorer(features(z[1:])).score, scorer(features(far(50, 300))).score
     assert torch.cat([inside, outside, scorer(features(torch.zeros(1, WIDTH))).score]).isfinite().all()
-    assert outside.median() > inside.quantile(0.9)
+    assert name in SHAPING or outside.median() > inside.quantile(0.9)
 
 
 @every_detector
 def test_rows_that_are_all_the_same(name):
-    try:
-        scorer = fit(name, torch.ones(40, WIDTH), torch.arange(40) % 2)
-    except FitError as error:
-        cause = str(error)
-        assert "do not vary" in cause or "the same" in cause or "no two different" in cause
+    rows = torch.ones(40, WIDTH), torch.arange(40) % 2
+    if any(word in name for word in ("mahalanobis", "gaussian", "mixture", "kpca", "d_within")):
+        with pytest.raises(FitError, match=r"do not vary|the same|no two different"):
+            fit(name, *rows)
     else:
-        assert scorer(features(data(5)[0])).score.isfinite().all()
+        assert fit(name, *rows)(features(data(5)[0])).score.isfinite().all()
 
 
-@every_detector
+@seeing_far
 @pytest.mark.filterwarnings("ignore:.*held to rank")
 def test_layers_too_wide_for_a_dense_matrix(name, monkeypatch):
     monkeypatch.setattr(scatter, "MAX_DENSE_WIDTH", 8)

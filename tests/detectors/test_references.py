@@ -101,6 +101,27 @@ def fdbd(x, q):
     return -margins.sum(1) / 2 / np.linalg.norm(q - x.mean(0), axis=1)
 
 
+def shaped(q, percentile, prunes):
+    strong = q >= np.sort(q, axis=1)[:, round(20 * percentile), None]
+    factor = np.exp(q.sum(1) / (q * strong).sum(1))[:, None]
+    return -logsumexp((q * strong if prunes else q) * factor @ W.T + B, axis=1)
+
+
+@pytest.mark.parametrize(
+    ("detector", "reference"),
+    [
+        (d.ReAct(), lambda x, q: -logsumexp(q.clip(max=np.quantile(x, 0.9, method="nearest")) @ W.T + B, axis=1)),
+        (d.ReAct(0.6), lambda x, q: -logsumexp(q.clip(max=np.quantile(x, 0.6, method="nearest")) @ W.T + B, axis=1)),
+        (d.ASH(), lambda x, q: shaped(q, 0.9, True)),
+        (d.ASH(0.65), lambda x, q: shaped(q, 0.65, True)),
+        (d.SCALE(), lambda x, q: shaped(q, 0.85, False)),
+    ],
+)
+def test_shaped_activations(detector, reference):
+    x, queries = as_float32(X.clip(0), QUERIES.clip(0))
+    np.testing.assert_allclose(scores(detector, x, queries), reference(x, queries), rtol=1e-4, atol=1e-4)
+
+
 def kernel_pca(x, rank=10):
     return KernelPCA(
         rank,

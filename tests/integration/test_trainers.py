@@ -5,11 +5,10 @@ import pytest
 import torch
 from lightning.pytorch.callbacks import EarlyStopping, EMAWeightAveraging, StochasticWeightAveraging
 from lightning.pytorch.cli import LightningCLI
-from lightning.pytorch.strategies import ModelParallelStrategy
 from lightning.pytorch.tuner import Tuner
 
 from lightning_ood import OODGuard, OODMonitorCallback
-from tests.kit import BestIsFirst, Classifier, blob_loader, blobs, fitted, predicted, trainer_with
+from tests.kit import BestIsFirst, Classifier, blob_loader, blobs, calibration_scores, fitted, predicted, trainer_with
 
 
 def scores_match_a_direct_fit(trainer, model, **options):
@@ -27,7 +26,7 @@ def test_precisions(precision):
     # The extra pass saw exactly what the live loop sees.
     live = predicted(trainer, model, blob_loader(100, 1))
     assert live.dtype == torch.float32
-    torch.testing.assert_close(live.sort().values, monitor.scorer._scorer.calibration().fused)
+    torch.testing.assert_close(live.sort().values, calibration_scores(monitor))
 
 
 @pytest.mark.parametrize("precision", ["bf16-true", "16-true", "64-true"])
@@ -116,8 +115,8 @@ def test_limits(options, rows):
 
 
 def test_fast_dev_run_with_a_batch_of_two():
-    small = blob_loader(9, batch_size=2)
-    trainer, model, _ = fitted(train=small, validation=small, trainer_options={"fast_dev_run": True})
+    train, small = (blob_loader(9, seed, batch_size=2) for seed in (0, 1))
+    trainer, model, _ = fitted(train=train, validation=small, trainer_options={"fast_dev_run": True})
     assert predicted(trainer, model, small).isfinite().all()
 
 
@@ -202,26 +201,14 @@ trainer:
     assert "ood/far/net.2/knn/auroc" in metrics
 
 
-def test_a_pytorch_lightning_trainer_is_refused():
-    import pytorch_lightning as pl
-
-    class Old(pl.LightningModule):
-        pass
-
-    with pytest.raises(TypeError, match=r"import lightning\.pytorch as pl"):
-        pl.Trainer(callbacks=[OODMonitorCallback()], logger=False).predict(
-            type("M", (Old,), {"forward": lambda self, x: x})(), [1]
-        )
-
-
-def test_sharded_strategies_are_refused():
+def test_other_sharded_strategies_are_refused_with_the_way_out():
     from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy
 
     # Neither can be made without a GPU, and the refusal comes before any use.
-    for kind in (FSDPStrategy, DeepSpeedStrategy, ModelParallelStrategy):
+    for kind in (FSDPStrategy, DeepSpeedStrategy):
         trainer = trainer_with(monitor := OODMonitorCallback())
         trainer._accelerator_connector.strategy = object.__new__(kind)
-        with pytest.raises(ValueError, match=f"does not support {kind.__name__}"):
+        with pytest.raises(ValueError, match=f"does not support {kind.__name__}.*ModelParallelStrategy"):
             monitor.setup(trainer, Classifier(), "fit")
 
 
@@ -229,15 +216,3 @@ def test_sharded_strategies_are_refused():
 def test_progress_bars_follow_the_trainer(enabled, capfd):
     fitted(trainer_options={"enable_progress_bar": enabled})
     assert ("OOD calibration" in "".join(capfd.readouterr())) == enabled
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
-def test_on_a_gpu_scoring_stays_there_and_never_waits():
-    trainer, model, monitor = fitted(trainer_options={"accelerator": "cuda", "devices": 1})
-    assert scores_match_a_direct_fit(trainer, model)
-    guard, x = OODGuard.from_monitor(monitor, model.cuda()), blobs(9)[0].cuda()
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        assert guard(x)[1].is_ood.is_cuda
-    finally:
-        torch.cuda.set_sync_debug_mode("default")

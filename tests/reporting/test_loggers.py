@@ -1,11 +1,12 @@
 import csv
 import json
 import struct
+import warnings
 from pathlib import Path
 
 import pytest
 import torch
-from lightning.pytorch.loggers import CSVLogger, Logger, TensorBoardLogger, WandbLogger
+from lightning.pytorch.loggers import CSVLogger, Logger, MLFlowLogger, TensorBoardLogger, WandbLogger
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from tests.kit import Classifier, blob_loader, cnn, fitted, images, loader, run_python
@@ -52,7 +53,7 @@ def test_four_real_loggers_at_once():
     )
     trainer.test(model, blob_loader(50, 2))
     trainer.predict(model, blob_loader(50, 2))
-    wandb.finish()
+    wandb.teardown()
 
     history = wandb_history("wandb")
     events = EventAccumulator(loggers[1].log_dir).Reload()
@@ -75,6 +76,37 @@ def test_four_real_loggers_at_once():
         assert any(key.startswith(f"ood/{figure}.") for key in history)
         assert events.Images(f"ood/{figure}")
         assert (Path(loggers[2].log_dir) / "ood" / f"{figure}.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_mlflow_gets_every_metric_and_the_figures_as_artifacts(tmp_path, monkeypatch, recwarn):
+    monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
+    logger = MLFlowLogger(tracking_uri=(tmp_path / "store").as_uri())
+    sets = {name: blob_loader(30, shift=1) for name in ("шум", "туман", "../up")}
+    options = {"trainer_options": {"logger": logger, "enable_checkpointing": False}, "layers": "net.6:input"}
+    trainer, model, monitor = fitted(ood_dataloaders=sets, **options)
+    trainer.test(model, blob_loader(50, 2))
+    client = logger.experiment
+    logged = {key: value for key, value in client.get_run(logger.run_id).data.metrics.items() if key.startswith("ood/")}
+    assert sorted(logged.values()) == pytest.approx(sorted(monitor.metrics.values()))
+    assert logged["ood/fit/net.6--input/dimension"] == 12
+    artifacts = {one.path for one in client.list_artifacts(logger.run_id, "ood")}
+    assert artifacts == {"ood/results.csv", *(f"ood/{figure}.png" for figure in FIGURES)}
+    assert len(client.search_runs([logger.experiment_id])) == 1
+    assert [path.name for path in Path().iterdir()] == ["store"]
+    assert not any("MLFlow" in str(warning.message) for warning in recwarn)
+
+
+def test_figures_say_what_they_show():
+    trainer, model, monitor = fitted(ood_dataloaders={"霧": blob_loader(30, shift=1)})
+    trainer.predict(model, blob_loader(50, 2))
+    figures = monitor.figures()
+    labels = [label.get_text() for label in figures["scores"].axes[0].get_yticklabels()]
+    assert labels[:2] == ["calibration rows", "predicted on"]
+    assert 1 < len(figures["auroc"].axes[0].patches) < len(monitor.scorer.keys)  # the frames of the fused scores
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")  # matplotlib warns of each glyph that it lacks
+        for name, figure in figures.items():
+            figure.savefig(name)
 
 
 def test_names_stay_text_everywhere(capsys):
