@@ -153,9 +153,12 @@ class OODScorer(nn.Module):
 
     @property
     def detectors(self) -> dict[str, Detector]:
-        """The fitted detectors, with the settings that tuning chose."""
+        """The fitted detectors, with the settings that tuning chose. The default score's members are not among them."""
         assignments = self._scorer.detectors.assignments
-        return {key: assignments[self.keys.index(key)].detector for key in self.keys}
+        detectors: dict[str, Detector] = {}
+        for assignment in assignments:
+            detectors.setdefault(assignment.key, assignment.detector)
+        return detectors
 
     @property
     def summary(self) -> dict[str, dict[str, Any]]:

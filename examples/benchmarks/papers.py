@@ -3,7 +3,8 @@
 from dataclasses import replace
 from statistics import fmean, median
 
-from harness import by_set, embeddings, fitted_scorer, measure, monitored, options, print_table, task_of
+from cached import embeddings, fitted_scorer, measure
+from harness import by_set, monitored, options, print_table, task_of
 from scipy.stats import wilcoxon
 from tasks import Task
 from torch.utils.data import DataLoader, Subset

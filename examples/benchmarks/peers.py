@@ -1,7 +1,8 @@
 """pytorch-ood's detectors at their defaults on the same backbone, and whether ours rank rows as they do."""
 
 import torch
-from harness import Rows, fitted_scorer
+from backbones import FashionCNN, ResNet8
+from cached import Rows, fitted_scorer
 from pytorch_ood import detector as peers
 from scipy.stats import spearmanr
 from tasks import Task
@@ -38,8 +39,11 @@ def peer_scores(task: Task, sets: dict[str, Rows]) -> dict[str, dict[str, Tensor
         name: {key: score(sets[key].features) for key in loaders}
         for name, score in feature_peers(net.fc, sets["train"]).items()
     }
-    stages = [net.block1, net.block2] if task.name == "fashion" else [net.stem, net.layer1, net.layer2, net.layer3]
-    top = [net.hidden, net.fc] if task.name == "fashion" else [nn.AdaptiveAvgPool2d(1), nn.Flatten(), net.fc]
+    if not isinstance(net, FashionCNN | ResNet8):  # the other two need a network that is a chain of feature maps
+        return found
+    small = isinstance(net, FashionCNN)
+    stages = [net.block1, net.block2] if small else [net.stem, net.layer1, net.layer2, net.layer3]
+    top = [net.hidden, net.fc] if small else [nn.AdaptiveAvgPool2d(1), nn.Flatten(), net.fc]
     on_stages = {
         "MultiMahalanobis": peers.MultiMahalanobis(stages),
         "Gram": peers.Gram(nn.Sequential(*top), stages, net.fc.out_features),

@@ -1,74 +1,81 @@
-"""AUROC on four tasks: the default monitor, each detector on each layer, and pytorch-ood's detectors."""
+"""The default's AUROC on each task, over all OOD sets and over new classes, beside its rivals."""
 
-from importlib.util import find_spec
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
 from statistics import fmean
 
-from harness import by_set, embeddings, fitted_scorer, measure, monitored, options, print_table, score_table, task_of
-from tasks import TASKS, Task
+from cached import embeddings, measure
+from harness import by_set, monitored, options, print_table, task_of
+from peers import peer_scores
+from tasks import DESIGN_TASKS, MAIN_TASKS, TASKS, Task
 
-from lightning_ood.detectors import Detector, Need
-from lightning_ood.detectors.base import RERUNS, is_stage
+
+def baseline_scores(checkout: Path) -> dict[str, list[float]]:
+    script, at = Path(__file__).with_name("default_scores.py"), sys.argv.index("--baseline")
+    command = [sys.executable, script, *sys.argv[1:at], *sys.argv[at + 2 :]]
+    lines = subprocess.check_output(command, env=os.environ | {"PYTHONPATH": str(checkout)}, text=True).splitlines()
+    return dict(json.loads(line) for line in lines if line.startswith('["'))
 
 
-def single_scores(task: Task, sets: dict) -> dict[str, dict[str, list[float]]]:
-    """Return the AUROC per OOD set of every detector that needs no extra passes, by level and then by key."""
-    train = sets["train"]
-    train = train._replace(
-        features={name: z for name, z in train.features.items() if is_stage(name) or name == "output"}
-    )
-    unusable = RERUNS if train.labels is not None else RERUNS | Need.CLASSES | Need.LOGITS | Need.HEAD
-    names = [name for name, kind in Detector.by_name.items() if not kind.needs & unusable]
-    scorer = fitted_scorer(names, train, head=task.module.net.fc)
-    levels = {"": {}, "token/": {}}
-    for name in ["test", *task.ood]:
-        table = score_table(scorer, sets[name])
-        levels[""][name], levels["token/"][name] = table.rows, table.tokens
-    return {
-        level: {
-            key: [measure(found["test"][:, column], found[name][:, column]) for name in task.ood]
-            for column, key in enumerate(scorer.keys)
-        }
-        for level, found in levels.items()
-        if found["test"].numel()
-    }
+def summed_up(task: Task, aurocs: list[float]) -> tuple[float, float | None]:
+    new = [auroc for name, auroc in zip(task.ood, aurocs, strict=True) if name in task.new_classes]
+    return fmean(aurocs), fmean(new) if new else None
+
+
+def best(task: Task, rivals: list[list[float]]) -> tuple[float, float | None]:
+    """Pick with hindsight, and for new classes anew."""
+    means, new = zip(*(summed_up(task, aurocs) for aurocs in rivals), strict=True)
+    return max(means), max(new) if task.new_classes else None
+
+
+def cell(figures: list[tuple[float, float | None] | None]) -> str:
+    if None in figures:
+        return ""
+    new = [figure[1] for figure in figures if figure[1] is not None]
+    return f"{fmean(figure[0] for figure in figures):.2f}" + (f" / {fmean(new):.2f}" if new else "")
 
 
 def main() -> None:
-    found = options(__doc__, list(TASKS))
+    found = options(__doc__, list(TASKS), baseline={"type": Path, "help": "a checkout of another release, to compare"})
+    baseline, results, alarms = baseline_scores(found.baseline) if found.baseline else {}, {}, {}
     for name in found.parts:
-        task = task_of(name, found)
-        monitor = monitored(task)
-        fifth = monitored(task, max_fit_samples=len(task.train.dataset) // 5)
-        sets = embeddings(task, found.cache)
-        for level, singles in single_scores(task, sets).items():
-            rows = {
-                "**default**": by_set(monitor, task, f"{level}auroc"),
-                "default, fitted on 20%": by_set(fifth, task, f"{level}auroc"),
+        monitor = monitored(task := task_of(name, found))
+        row = {
+            "default": summed_up(task, by_set(monitor, task)),
+            "baseline": summed_up(task, baseline[name]) if baseline else None,
+            "best logged score": best(task, [by_set(monitor, task, f"{key}/auroc") for key in monitor.scorer.keys]),
+            "best peer": None,
+            "max_softmax": None,
+        }
+        if name in MAIN_TASKS:
+            theirs = {
+                peer: [measure(scores["test"], scores[key]) for key in task.ood]
+                for peer, scores in peer_scores(task, embeddings(task, found.cache)).items()
             }
-            others, agreement = dict(singles), None
-            if name in ("fashion", "cifar10") and find_spec("pytorch_ood"):
-                import peers
+            row |= {
+                "best peer": best(task, list(theirs.values())),
+                "max_softmax": summed_up(task, theirs["MaxSoftmax"]),
+            }
+        results[name], alarms[name] = row, 100 * monitor.metrics["ood/false_alarm_rate"]
 
-                theirs = peers.peer_scores(task, sets)
-                others |= {
-                    f"peer: {peer}": [measure(scores["test"], scores[key]) for key in task.ood]
-                    for peer, scores in theirs.items()
-                }
-                agreement = peers.agreement(task, sets, theirs)
-            rows |= dict(sorted(others.items(), key=lambda pair: -fmean(pair[1])))
-            title = f"{name}{', token by token' if level else ''}: AUROC in %"
-            print_table(
-                title,
-                ["score", "mean", *task.ood],
-                ([key, f"{fmean(values):.2f}", *values] for key, values in rows.items()),
+    random_heads = [name for name, setup in TASKS.items() if setup.random_head]
+    groups = {
+        "The six main tasks": MAIN_TASKS,
+        "Other tasks that the default was designed on": DESIGN_TASKS,
+        "Heads with random weights": random_heads,
+        "Further tasks": [name for name in TASKS if name not in (*MAIN_TASKS, *DESIGN_TASKS, *random_heads)],
+    }
+    for title, names in groups.items():
+        if names := [name for name in names if name in results]:
+            lines = {name: [name] for name in names} | {"**mean**": names}
+            rows = (
+                [line, *(cell([results[name][key] for name in own]) for key in row), fmean(map(alarms.get, own))]
+                for line, own in lines.items()
             )
-            if agreement:
-                print_table(
-                    f"{name}: rank correlation with pytorch-ood", ["ours", "peer", "Spearman"], agreement, digits=4
-                )
-        calibrating, tested = monitor.scorer.calibration_samples, len(task.test.dataset)
-        error = (0.05 * 0.95 * (1 / calibrating + 1 / tested)) ** 0.5
-        print(f"\nFalse alarms at 5%: {monitor.metrics['ood/false_alarm_rate']:.1%} (standard error {error:.1%})")
+            print_table(f"{title}: AUROC in %, all sets / new classes", ["task", *row, "false alarms"], rows)
 
 
 if __name__ == "__main__":

@@ -6,7 +6,8 @@ from statistics import fmean, median
 import torch
 import torch.nn.functional as F
 from backbones import Classifier
-from harness import by_set, embeddings, fitted_scorer, monitored, options, print_table, quiet_trainer, task_of
+from cached import embeddings, fitted_scorer
+from harness import by_set, monitored, options, print_table, quiet_trainer, task_of
 from sources import Sources
 from tasks import Task
 from torch import nn

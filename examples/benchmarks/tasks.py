@@ -14,7 +14,7 @@ from sources import Sources
 from task_parts import Task
 from torch.utils.data import DataLoader, TensorDataset
 
-__all__ = ["DEFAULT_CACHE", "MAIN_TASKS", "TASKS", "Task", "load_task"]
+__all__ = ["DEFAULT_CACHE", "DESIGN_TASKS", "MAIN_TASKS", "TASKS", "Task", "load_task"]
 
 DEFAULT_CACHE = Path.home() / ".cache" / "lightning_ood"
 
@@ -63,6 +63,10 @@ TASKS = {
     "red_wine": Setup(table_tasks.red_wine_task, "red_wine_mlp.pt", 30),
 }
 MAIN_TASKS = ("fashion", "young_fashion", "cifar10", "resnet18_probe", "intents", "letters")
+DESIGN_TASKS = (  # with the main ones, these chose the default's members and constants
+    *("letters_late", "letters_few", "letters_regression", "letters_multilabel", "intents_bag", "regression"),
+    *("fashion_mlp", "fashion_split", "fashion_binary", "digits"),
+)
 TASKS |= {
     f"{name}_random_head": TASKS[name]._replace(random_head=True)
     for name in ("fashion", "resnet18_probe", "intents", "letters")

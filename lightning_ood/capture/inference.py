@@ -55,7 +55,7 @@ def infer_plan(
         taps = automatic_taps(network, per_token)
 
     tokens, pixels = (any(tap.pooling == pooling for tap in taps) for pooling in ("token", "pixel"))
-    plan = Plan(with_layout(taps) if default and not pixels else taps, network.step, labels=labels)
+    plan = Plan(with_layout(taps) if default and not (tokens or pixels) else taps, network.step, labels=labels)
     plan.fields = infer_fields(network)
     plan.time_major, plan.views = network.time_major, network.views
     if isinstance(batch, Mapping | Tensor) or is_sequence(batch):

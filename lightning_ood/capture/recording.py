@@ -143,11 +143,11 @@ class Recording:
         names = [
             tap.name for tap in taps if tap.pooling == "token" and (tap.masked or tap.name != self.plan.attribution)
         ]
-        if mask is None or (mask.ndim == 1 and not names):
+        if mask is None or (mask.ndim == 1 and not names and not (self.nudge and self.steps)):
             return None
         device = features[taps[0].name].device
         if mask.ndim == 1:
-            mask = from_lengths(mask, max(self.steps, *(features[name].shape[1] for name in names)), device)
+            mask = from_lengths(mask, max([self.steps, *(features[name].shape[1] for name in names)]), device)
         for name in names:
             if features[name].shape[1] != mask.shape[1]:
                 features[name] = nn.functional.pad(features[name], (0, 0, 0, mask.shape[1] - features[name].shape[1]))

@@ -12,7 +12,7 @@ from ..scoring.calibration import Calibration
 from ..scoring.fitted import FittedScorer
 from ..scoring.fusion import Fusion
 from ..scoring.groups import GroupCalibration
-from ..scoring.recipe import HANDICAPS, PIXEL_HANDICAPS, row_weights
+from ..scoring.recipe import PIXEL_HANDICAPS, handicaps_for, head_start, row_weights
 from ..scoring.supervised import best_candidates
 from ..scoring.table import ScoreTable
 from ..statistics.sample import in_hash_order
@@ -29,6 +29,7 @@ class Evidence(NamedTuple):
     rounding: Tensor  # (K,): how far each single score may move from one batch to another
     auxiliary: ScoreTable | None = None
     group_names: dict[str, str] | None = None  # None where the groups are the predicted classes
+    made_up: dict[str, Tensor] | None = None  # the single scores of made-up outliers, by group
 
 
 def rounding_of(scorer: FittedScorer, embeddings: Embeddings) -> Tensor:
@@ -72,7 +73,7 @@ def finite_rows(table: ScoreTable | None, purpose: str) -> ScoreTable:
 
 def calibrate(scorer: FittedScorer, validation: ScoreTable, evidence: Evidence) -> None:
     """Calibrate on finite rows, and keep one candidate of each detector."""
-    detectors, (rounding, auxiliary, group_names), device = scorer.detectors, evidence, scorer.device
+    detectors, (rounding, auxiliary, group_names, made_up), device = scorer.detectors, evidence, scorer.device
     chosen = reference_rows(scorer, validation.indices)
     reference, validation = validation.select(chosen), validation.select(~chosen)
     training = None if scorer.training_scores is None else scorer.training_scores.cpu()
@@ -91,7 +92,7 @@ def calibrate(scorer: FittedScorer, validation: ScoreTable, evidence: Evidence) 
                 token_means[places] = reference.positions[:, columns].mean(0)
             fusion = Fusion(
                 [weights[place] for place in places],
-                PIXEL_HANDICAPS if detectors.has_pixels else HANDICAPS,
+                PIXEL_HANDICAPS,
                 rounding[kept][places],
                 (_thinned(reference.positions)[:, columns], None),
                 auxiliary and (_thinned(auxiliary.positions)[:, columns], None),
@@ -99,9 +100,9 @@ def calibrate(scorer: FittedScorer, validation: ScoreTable, evidence: Evidence) 
             scorer.positions = Calibration(fusion, _thinned(validation.positions)[:, columns], None)
         outliers = auxiliary and (auxiliary.rows[:, kept], auxiliary.lengths)
         weights = list(map(row_weights, weights)) if detectors.has_pixels else weights
-        fusion = Fusion(
-            weights, HANDICAPS, rounding[kept], (inliers[:, kept], reference.lengths), outliers, token_means
-        )
+        usual, keys = (inliers[:, kept], reference.lengths), [detectors.keys[column] for column in kept]
+        handicaps = handicaps_for(keys, made_up)
+        fusion = Fusion(weights, handicaps, rounding[kept], usual, outliers, token_means, made_up, head_start(keys))
         scorer.rows, scorer.objection = Calibration(fusion, validation.rows[:, kept], validation.lengths), None
         scorer.groups = None
         if validation.groups is not None:

@@ -50,6 +50,8 @@ def rows_text(stored: StoredScorer) -> str:
             few = f"{rows} rows, too few for its own threshold: at most {1 / (rows + 1):.0%} false alarms on average"
             lines.append(f"group {name}: {few if rows < rows_needed(scorer.rate) else _promise(rows, scorer.rate)}")
         lines.append(f"calibration: {len(scorer.rows.fused)} rows in {len(sizes)} groups")
+    if scorer.rows is not None and scorer.detectors.centres:
+        lines.append(f"weights: {scorer.rows.fusion.learned_from or 'fixed'}")
     if stored.conditions.harmful_precisions:
         lines.append(f"needs a fit of its own to serve in: {', '.join(stored.conditions.harmful_precisions)}")
     return "\n".join(["OOD scorer", *(f"  {printable(line)}" for line in lines)])

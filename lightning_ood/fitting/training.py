@@ -15,11 +15,13 @@ from torch import Tensor
 from ..base.transfers import Backlog, take, to_device
 from ..detectors import Detector
 from ..detectors.base import LOGITS_LAYER, RERUNS, is_stage
+from ..detectors.parts.centres import Centres
 from ..detectors.parts.rank import RankWarning
+from ..scoring.centre_scores import CentreScores
 from ..scoring.detector_set import DetectorSet, check_features
 from ..scoring.fitted import FittedScorer
 from ..scoring.positions import are_pixels, at_places, labels_at, position_indices, real_positions, sampled_pixels
-from ..scoring.recipe import Assignment, Layer, assign
+from ..scoring.recipe import Assignment, Layer, assign, uses_centres
 from ..statistics import FitError, LayerStatistics, Need
 from ..statistics.layer import MIN_ROWS, SAMPLE_BYTES
 from ..statistics.sample import Sample, hash_keys
@@ -52,9 +54,11 @@ class TrainingStatistics:
         self._backlog = Backlog(self._add_batches)
 
         assignments = assign(detectors, layers)
+        self.centred = uses_centres(detectors, layers)
         self.statistics: dict[str, LayerStatistics] = {}
         for layer in layers:
             needs = [assignment.detector.needs for assignment in assignments if assignment.layer == layer.name]
+            needs += [Centres.needs] * (self.centred and layer.name != LOGITS_LAYER)
             own = reduce(or_, needs, Need.MOMENTS if self._has_spectrum(layer) else Need.NOTHING)
             self.statistics[layer.name] = LayerStatistics(
                 layer.width, own, device, sample_size, private or not detectors
@@ -63,7 +67,7 @@ class TrainingStatistics:
 
         # Whole rows across the layers, from which the fused score can learn if validation rows are few.
         self.joint: Sample | None = None
-        learns = sum(bool(assignment.weights) for assignment in assignments) > 1
+        learns = self.centred or sum(bool(assignment.weights) for assignment in assignments) > 1
         if learns and not any(layer.axes for layer in layers) and not self.needs & RERUNS:
             width = sum(layer.width for layer in layers)
             self.joint = Sample(width, min(5000, max(256, SAMPLE_BYTES // (4 * width))), leading=layers[0].width)
@@ -177,12 +181,18 @@ class TrainingStatistics:
     def _fit(self, assignments: list[Assignment], quiet: bool = False) -> DetectorSet:
         summary: dict[str, Any] = {}
         fitted: list[Assignment] = []
-        failures = []
+        centres: dict[str, Centres] = {}
+        failures, last = [], [layer for layer in self.layers if is_stage(layer.name)][-1:]
         for layer, statistics in zip(self.layers, self.statistics.values(), strict=True):
             statistics.close()
             statistics.indexed = self.indexed
             if self.head and layer.feeds_head:
                 statistics.head = self.head[0].to(statistics.device), self.head[1].to(statistics.device)
+            try:
+                if self.centred and layer.name != LOGITS_LAYER:
+                    centres[layer.name] = Centres(statistics, is_stage(layer.name), layer in last)
+            except FitError as error:
+                failures.append(f"The default score cannot be fitted on layer {layer.name!r}: {error}.")
             for assignment in (assignment for assignment in assignments if assignment.layer == layer.name):
                 with warnings.catch_warnings():
                     # Only what the user asked for by name is worth a warning, not a default or a candidate.
@@ -196,39 +206,43 @@ class TrainingStatistics:
                         failures.append(f"{name} cannot be fitted on layer {layer.name!r}: {error}.")
             if self._has_spectrum(layer):
                 summary[layer.name] = statistics.moments.summary()
-        if failures and (quiet or self.detectors or not any(assignment.weights for assignment in fitted)):
+        if failures and (quiet or self.detectors or not (centres or any(one.weights for one in fitted))):
             raise FitError(failures[0])
         for failure in failures:
             warnings.warn(f"{failure} The fused score goes without it.", stacklevel=2)
-        return DetectorSet(fitted, self.layers, summary).to(self.device)
+        logits = [("softmax", "sigmoid")[layer.multi_label] for layer in self.layers if layer.name == LOGITS_LAYER]
+        joint = CentreScores(centres, logits[0] if logits else None) if centres else None
+        return DetectorSet(fitted, self.layers, summary, joint).to(self.device)
 
     def _training_scores(self, detectors: DetectorSet, unfitted: list[Assignment]) -> Tensor:
         """Score the joint sample, for the members of the fused score.
 
-        Detectors flatter the rows they were fitted on: all do where rows are few, and those that keep rows always.
-        Such members score a fifth of the sample after being fitted to the rest.
+        Detectors flatter the rows they were fitted on: all do where rows are few, and those that keep rows or
+        cluster them always. Such members score a fifth of the sample after being fitted to the rest.
         """
         assert self.joint is not None
         rows, labels = self.joint.read(self.indexed)
         names, widths = zip(*((layer.name, layer.width) for layer in self.layers), strict=True)
         features = dict(zip(names, rows.to(self.device).split(list(widths), dim=1), strict=True))
-        judges = {column: assignment for column, assignment in enumerate(detectors.assignments) if assignment.weights}
-        biased = [column for column in judges if self.rows == len(rows) or unfitted[column].detector.keeps_rows]
-        held_out = REFERENCE_ROWS
+        start, centres, held_out = detectors.cached_start, detectors.centres, REFERENCE_ROWS
+        judges = {place: assignment for place, assignment in enumerate(detectors.assignments) if assignment.weights}
+        biased = [place for place in judges if self.rows == len(rows) or unfitted[place].detector.keeps_rows]
         self.statistics.clear()
-        if biased and len(rows) >= 50:
+        if (biased or centres) and len(rows) >= 50:
             rest = TrainingStatistics(self.detectors, self.layers, self.head, self.device, self.sample_size, False)
             rest.joint, fifth = None, len(rows) // 5
             others = {name: z[fifth:] for name, z in features.items()}
             rest.update(others, labels[fifth:], None, torch.arange(fifth, len(rows)))
             rest.flush()
             with suppress(FitError):  # too few rows without that fifth, as with a class of two
-                rest._fit([unfitted[column] for column in biased], quiet=True)
-                judges, held_out = judges | {column: unfitted[column] for column in biased}, fifth
-        judging = DetectorSet(list(judges.values()), self.layers, {}).to(self.device)
+                again = rest._fit([unfitted[place] for place in biased], quiet=True)
+                if again.keys[: again.cached_start] == detectors.keys[:start]:
+                    judges, held_out = judges | {place: unfitted[place] for place in biased}, fifth
+                    centres = again.centres
+        judging = DetectorSet(list(judges.values()), self.layers, {}, centres).to(self.device)
         found = judging({name: z[:held_out] for name, z in features.items()}).rows.cpu()
-        scores = found.new_zeros(len(found), len(unfitted))
-        scores[:, list(judges)] = found
+        scores = found.new_zeros(len(found), len(detectors.keys))
+        scores[:, [*range(start), *(start + place for place in judges)]] = found
         return scores[scores.isfinite().all(1)]
 
 

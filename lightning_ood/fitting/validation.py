@@ -19,8 +19,9 @@ from ..scoring.conformal import rows_needed
 from ..scoring.table import ScoreTable
 from ..storage.stored import StoredScorer
 from .backend import Backend
-from .calibrating import Evidence, calibrate, finite_rows, rounding_of
+from .calibrating import Evidence, calibrate, finite_rows, reference_rows, rounding_of
 from .likeness import leaked_rows, missing_share, unlikeness
+from .made_up import made_up_scores
 from .passes import Embedded, run_pass, score_pass
 from .profile import SAMPLE_ROWS, Profile, ProfileWriter
 from .settings import Settings
@@ -124,13 +125,18 @@ def calibrate_stored(
         )
     outliers = score_pass(backend, scorer, auxiliary, "OOD auxiliary set", needs_groups=False) if auxiliary else None
     names = {number: name for own in ranks.gather(scorer.group_names) for number, name in own.items()}
-    examples = source.examples(ranks)
+    examples, made_up = source.examples(ranks), None
+    reference = validated.table.select(reference_rows(stored.scorer, validated.table.indices))
+    if stored.scorer.detectors.centres and len(reference.rows) and not auxiliary:
+        with suppress(Exception), ranks.together():  # a model that refuses such input keeps the fixed weights
+            made_up = made_up_scores(backend, plan, stored.scorer, source, reference)
     batches = [backend.ready(plan, cloned(batch)) for batch in examples]
     rounding = rounding_of(stored.scorer, scorer.extractor.embed(backend.step(plan.step), cloned(batches[0])))
     evidence = Evidence(
         rounding,
         finite_rows(outliers, "of the auxiliary OOD set") if auxiliary else None,
         names if callable(backend.functions.group_fn) else None,
+        made_up if made_up and "semantic" in made_up else None,
     )
     calibrate(stored.scorer, validated.table, evidence)
     scorer = BatchScorer(scorer.extractor, stored.scorer, Conditions(), backend.functions)

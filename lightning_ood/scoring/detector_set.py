@@ -13,14 +13,15 @@ from ..base.records import Storable
 from ..detectors import Detector
 from ..detectors.base import LOGITS_LAYER, RERUNS, Model
 from ..statistics import Need
+from .centre_scores import CentreScores
 from .positions import real_positions, row_scores, smoothed
-from .recipe import Assignment, Layer
+from .recipe import Assignment, Layer, centre_weights, key_of
 
 _CHUNK_VALUES = 2**18  # of the rows scored at once, which bounds the memory of neighbours and per-class planes
 
 
 class Scores(NamedTuple):
-    """The single scores of one batch. A row or position with anything non-finite in it is +inf throughout."""
+    """The single scores of one batch. A row or position with anything non-finite in it is +inf or NaN throughout."""
 
     rows: Tensor  # (B, K)
     positions: Tensor | None = None  # (B, *S, those of the K that are on positions)
@@ -46,26 +47,40 @@ def check_features(features: Mapping[str, Tensor], layers: Sequence[Layer]) -> N
 
 
 class DetectorSet(Storable, record="detector_set"):
-    """Column k of its scores is `detectors[k]` on the layer `layer_names[k]`. While tuning, candidates share a key."""
+    """Its scores are those of `centres`, if it has any, and then one for each of `detectors`.
 
-    def __init__(self, assignments: Sequence[Assignment], layers: Sequence[Layer], summary: dict[str, Any]) -> None:
+    `keys`, `layer_names` and `weights` have an entry for each. While tuning, a detector's candidates share a key.
+    """
+
+    def __init__(
+        self,
+        assignments: Sequence[Assignment],
+        layers: Sequence[Layer],
+        summary: dict[str, Any],
+        centres: CentreScores | None = None,
+    ) -> None:
         super().__init__()
         self.shapes: dict[str, Any] = {layer.name: [layer.width, layer.axes, list(layer.radius)] for layer in layers}
-        self.summary = summary
+        self.summary, self.centres = summary, centres
         self.detectors = nn.ModuleList(assignment.detector for assignment in assignments)
-        self.layer_names = [assignment.layer for assignment in assignments]
-        self.keys = [assignment.key for assignment in assignments]
-        self.weights = [assignment.weights for assignment in assignments]
+        members = centres.cached_members if centres else []
+        self.layer_names = [layer for layer, _ in members] + [assignment.layer for assignment in assignments]
+        self.keys = [key_of(*member) for member in members] + [assignment.key for assignment in assignments]
+        self.weights = centre_weights(members) + [assignment.weights for assignment in assignments]
         self.derive()
 
     def derive(self) -> None:
         self.cached_layers = [Layer(name, *shape) for name, shape in self.shapes.items()]
-        self.cached_reruns = [bool(assignment.detector.needs & RERUNS) for assignment in self.assignments]
+        self.cached_start = len(self.keys) - len(self.detectors)  # the first detector's column
+        self.cached_reruns = [False] * self.cached_start + [
+            bool(one.detector.needs & RERUNS) for one in self.assignments
+        ]
 
     @property
     def assignments(self) -> list[Assignment]:
         detectors: list[Any] = list(self.detectors)
-        return list(map(Assignment, self.layer_names, detectors, self.weights))
+        start = self.cached_start
+        return list(map(Assignment, self.layer_names[start:], detectors, self.weights[start:]))
 
     @property
     def position_columns(self) -> list[int]:
@@ -77,12 +92,14 @@ class DetectorSet(Storable, record="detector_set"):
 
     @property
     def needs(self) -> Need:
-        return reduce(or_, (assignment.detector.needs for assignment in self.assignments))
+        return reduce(or_, (assignment.detector.needs for assignment in self.assignments), Need.NOTHING)
 
     def subset(self, columns: Sequence[int], layers: Sequence[str] | None = None) -> "DetectorSet":
-        assignments = self.assignments
+        """The columns of `centres` go or stay with their layers."""
+        assignments, start = self.assignments, self.cached_start
         kept = [layer for layer in self.cached_layers if layers is None or layer.name in layers]
-        return DetectorSet([assignments[column] for column in columns], kept, self.summary)
+        centres = self.centres.of_layers(layers) if self.centres and layers is not None else self.centres
+        return DetectorSet([assignments[one - start] for one in columns if one >= start], kept, self.summary, centres)
 
     def forward(
         self,
@@ -91,36 +108,34 @@ class DetectorSet(Storable, record="detector_set"):
         model: Model | None = None,
         columns: Sequence[int] | None = None,
     ) -> Scores:
-        """Return all columns, or only the given ones."""
+        """Return all columns, or only the given ones, which include all those of `centres`."""
         check_features(features, self.cached_layers)
-        features = {name: features[name].float() for name in self.shapes}
-        detectors = list(self.detectors)
-        columns = range(len(detectors)) if columns is None else columns
-        observed = [self._observe(column, features, model) for column in columns]
-        with full_precision(observed[0].device):
-            found = [_score(detectors[column], z) for column, z in zip(columns, observed, strict=True)]
-        logits = features.get(LOGITS_LAYER)
+        features = {name: z if (z := features[name]).dtype == torch.float32 else z.float() for name in self.shapes}
+        logits, start = features.get(LOGITS_LAYER), self.cached_start
         logits = logits if logits is not None and logits.ndim == 2 else None
-        flat = [z for z in features.values() if z.ndim == 2]
-        places = [place for place, z in enumerate(observed) if z.ndim > 2]
-        if not places:
-            return Scores(_spoilt_to_inf(torch.stack(found, dim=1), flat), None, None, logits)
-        radii = [self.shapes[self.layer_names[columns[place]]][2] for place in places]
-        maps = [
-            smoothed(found[place], radius) if radius else found[place]
-            for place, radius in zip(places, radii, strict=True)
-        ]
-        positions = torch.stack(maps, dim=-1)
-        positions = _spoilt_to_inf(positions, [z.sum(-1, keepdim=True) for z in features.values() if z.ndim > 2])
-        mask = real_positions(positions, mask)
-        for place, column in zip(places, row_scores(positions, mask).unbind(1), strict=True):
-            found[place] = column
-        return Scores(_spoilt_to_inf(torch.stack(found, dim=1), flat), positions, mask, logits)
+        columns = range(start, len(self.keys)) if columns is None else columns[start:]
+        observed = [self._observe(column, features, model) for column in columns]
+        with full_precision(features[self.layer_names[0]].device):
+            joint = self.centres.forward(features) if self.centres else None
+            if joint is not None and not columns:
+                return Scores(joint, None, None, logits)
+            found = [_score(self.detectors[column - start], z) for column, z in zip(columns, observed, strict=True)]
+        flat, positions = [z for z in features.values() if z.ndim == 2], None
+        if places := [place for place, z in enumerate(observed) if z.ndim > 2]:
+            radii = {place: self.shapes[self.layer_names[columns[place]]][2] for place in places}
+            maps = [smoothed(found[place], radius) if radius else found[place] for place, radius in radii.items()]
+            sums = [z.sum(-1, keepdim=True) for z in features.values() if z.ndim > 2]
+            positions = _spoilt_to_inf(torch.stack(maps, dim=-1), sums)
+            mask = real_positions(positions, mask)
+            for place, column in zip(places, row_scores(positions, mask).unbind(1), strict=True):
+                found[place] = column
+        rows = torch.stack(found, dim=1) if joint is None else torch.column_stack([joint, *found])
+        return Scores(_spoilt_to_inf(rows, flat), positions, mask if places else None, logits)
 
     def _observe(self, column: int, features: Mapping[str, Tensor], model: Model | None) -> Tensor:
         if not self.cached_reruns[column]:
             return features[self.layer_names[column]]
-        detector = self.detectors[column]
+        detector = self.detectors[column - self.cached_start]
         assert isinstance(detector, Detector)
         if model is None:
             raise ValueError(

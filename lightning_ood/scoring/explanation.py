@@ -19,6 +19,7 @@ from .positions import are_pixels, smoothed
 WORDS = {
     "semantic": "a new class: it fits none of the known ones",
     "appearance": "a new appearance: its low-level features are unlike the training data's",
+    "far": "unfamiliar throughout: it is far from the training data in every layer",
     "object": "a foreign object: one region is unlike any in the training data",
     "image": "a new appearance: the image as a whole is unlike the training data",
     "auxiliary": "it resembles the auxiliary OOD set",

@@ -13,6 +13,7 @@ from ..base.records import Storable
 from .supervised import logistic_weights
 
 SHARPNESS = 2.0  # of the soft maximum, per standard deviation
+MADE_UP_PENALTY, MADE_UP_REACH = 0.1, 30.0  # they only stand in for real outliers, so the weights are held down more
 _ABOVE_ROUNDING = 20  # a deviation is at least this many times what rounding alone can do
 
 
@@ -33,6 +34,8 @@ class Fusion(Storable, record="fusion"):
     A mean over L tokens is scaled by √L around the typical token's score, so that short sequences, whose means
     scatter more, do not take all the flags. `token_means` has that score for token columns, and NaN for the others.
     `rounding` is how far each single score may move from one batch to another.
+
+    The groups that have `made_up` outliers learn their weights from them. Real `outliers` teach one group for all.
     """
 
     def __init__(
@@ -43,13 +46,15 @@ class Fusion(Storable, record="fusion"):
         reference: tuple[Tensor, Tensor | None],
         outliers: tuple[Tensor, Tensor | None] | None = None,
         token_means: Tensor | None = None,
+        made_up: Mapping[str, Tensor] | None = None,
+        head_start: Sequence[float] = (),
     ) -> None:
         super().__init__()
         self.columns = [column for column, groups in enumerate(weights) if groups]
         self.index, self.sharpness, self.per_token = torch.tensor(self.columns), SHARPNESS, None
         self.groups = sorted({group for column in self.columns for group in weights[column]})
         self.rounding = float(rounding[self.columns[0]])
-        self.lone = len(self.columns) == 1
+        self.lone, self.learned_from = len(self.columns) == 1, None
         if self.lone:
             return
         if token_means is not None:
@@ -60,9 +65,27 @@ class Fusion(Storable, record="fusion"):
         standard = (members - self.mean) / self.deviation
 
         mixing = standard.new_tensor([[weights[one].get(group, 0.0) for one in self.columns] for group in self.groups])
+        if made_up:
+            chosen = {
+                group: logistic_weights(
+                    standard, (self._members(scores, None) - self.mean) / self.deviation, MADE_UP_PENALTY, MADE_UP_REACH
+                )
+                for group, scores in made_up.items()
+            }
+            chosen["semantic"] = chosen["semantic"] + standard.new_tensor(head_start)[self.index]
+            chosen = {group: learned for group, learned in chosen.items() if learned.any()}
+            if "semantic" in chosen:
+                chosen["far"] = mixing[self.groups.index("far")]
+                self.groups, mixing = list(chosen), torch.stack(list(chosen.values()))
+                self.learned_from = "learned from outliers made of validation rows"
         if outliers is not None:
             learned = logistic_weights(standard, (self._members(*outliers) - self.mean) / self.deviation)
-            self.groups, mixing = (["auxiliary"], learned[None]) if learned.any() else (self.groups, mixing)
+            if learned.any():
+                self.groups, mixing, self.learned_from = (
+                    ["auxiliary"],
+                    learned[None],
+                    "learned from the auxiliary OOD set",
+                )
         mean, deviation = standardisation(standard @ mixing.T)
         moved = mixing @ (rounding[self.index] / self.deviation).double()
         deviation = deviation.maximum(_ABOVE_ROUNDING * moved)

@@ -1,30 +1,31 @@
 """Which detectors run on which layer, and how they are weighed in the fused score."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from ..detectors import (
-    DIME,
-    GEN,
-    ClassMahalanobis,
-    Detector,
-    Energy,
-    Mahalanobis,
-    NormalizedMahalanobis,
-    PCAMixture,
-    PCAResidual,
-    RegularizedMahalanobis,
-)
+from ..detectors import DIME, GEN, ClassMahalanobis, Detector, Energy, Mahalanobis, NormalizedMahalanobis, PCAResidual
 from ..detectors.base import LAYOUT, LOGITS_LAYER, is_stage
+from ..detectors.parts.centres import SHRINKAGE
 from ..statistics import Need
 
-SHRINKAGE = 1e-3
-MIXTURE_RANK = 32
 # In standard deviations. A change of appearance is far out when it shows at all, so its group can start from behind,
 # where its noise does not dilute the faint sign of a new class.
-HANDICAPS = {"appearance": 0.75}
+HANDICAPS = {"appearance": 0.5, "far": 2.0}
 PIXEL_HANDICAPS = {"object": 2.0}
+# Where nothing is learned: by group, the weight that a score has in the hidden layers together, and in the last one.
+FIXED_WEIGHTS: dict[str, dict[str, tuple[float, float]]] = {
+    "semantic": {
+        "distance": (0.5, 0),
+        "scaled_distance": (0.5, 0),
+        "relative_distance": (0.5, 0.5),
+        "angle": (1, 0.25),
+        "margin": (0, 1),
+    },
+    "appearance": {"distance": (0.5, 0), "scaled_distance": (1, 0), "layout": (0.5, 0)},
+}
+HEAD_START = {"angle": 0.3, "margin": 0.15}  # added to the learned weights of the group for new classes
+_LOGGED_VALUES = 2**22  # where the squares of the layers' widths add up to more, the logged residuals are kept small
 
 
 class Layer(NamedTuple):
@@ -46,15 +47,18 @@ class Assignment(NamedTuple):
 
     @property
     def key(self) -> str:
-        return f"{self.layer.removesuffix(LAYOUT)}/{self.detector.name}"
+        return key_of(self.layer, self.detector.name)
+
+
+def key_of(layer: str, score: str) -> str:
+    return f"{layer.removesuffix(LAYOUT)}/{score}"
 
 
 def assign(detectors: Sequence[Detector] | None, layers: Sequence[Layer]) -> list[Assignment]:
     logits = [layer for layer in layers if layer.name == LOGITS_LAYER]
-    layouts = [layer for layer in layers if layer.name.endswith(LAYOUT)]
     stages = [layer for layer in layers if is_stage(layer.name)]
     if detectors is None:
-        placed = _default(stages, layouts, logits)
+        placed = _default(stages, logits)
     else:
         placed = [
             Assignment(layer.name, copy.deepcopy(detector), {f"{layer.name}/{detector.name}": 1.0})
@@ -87,29 +91,57 @@ def _layers_for(detector: Detector, stages: list[Layer], logits: list[Layer]) ->
     return layers
 
 
-def _default(stages: list[Layer], layouts: list[Layer], logits: list[Layer]) -> list[Assignment]:
+def uses_centres(detectors: Sequence[Detector] | None, layers: Sequence[Layer]) -> bool:
+    """Whether the fused score is that of `CentreScores`, and the detectors are only logged."""
+    return detectors is None and not any(one.axes for one in layers) and any(is_stage(one.name) for one in layers)
+
+
+def centre_weights(members: Sequence[tuple[str, str]]) -> list[dict[str, float]]:
+    """Return the fixed weights of scores, each given by its layer and name."""
+    stages = [layer for layer, name in members if name == "distance"]
+
+    def weight(layer: str, name: str, hidden: float, last: float) -> float:
+        if not is_stage(layer) or len(stages) == 1:
+            return hidden + last
+        return last if layer == stages[-1] else hidden / (len(stages) - 1)
+
+    weights = []
+    for layer, name in members:
+        own = {group: weight(layer, name, *fixed[name]) for group, fixed in FIXED_WEIGHTS.items() if name in fixed}
+        own = {group: value for group, value in own.items() if value}
+        weights.append(own | {"far": float(name == "distance")})
+    return weights
+
+
+def handicaps_for(keys: Sequence[str], made_up: Collection[str] | None) -> dict[str, float]:
+    """Without classes and without blurred outliers to learn from, plain distance is a full partner."""
+    guided = "appearance" in (made_up or ()) or any(key.endswith("/angle") for key in keys)
+    return HANDICAPS if guided else HANDICAPS | {"far": 0.0}
+
+
+def head_start(keys: Sequence[str]) -> list[float]:
+    names = [key.rpartition("/")[2] for key in keys]
+    return [HEAD_START.get(name, 0.0) / names.count(name) for name in names]
+
+
+def _default(stages: list[Layer], logits: list[Layer]) -> list[Assignment]:
     if any(layer.axes > 1 for layer in logits):
         return _for_pixels(stages, logits)
-    classifies = logits or any(layer.classes for layer in stages)
-    members = _for_classifier(stages, layouts, logits) if classifies else _without_classes(stages, layouts)
-    fused = {member.key: member for member in members}
-    logged = [Assignment(layer.name, detector(), {}) for layer in stages for detector in (DIME, PCAResidual)]
-    return list(({assignment.key: assignment for assignment in logged} | fused).values())
+    centred = uses_centres(None, stages + logits)
+    placed = [
+        Assignment(one.name, GEN(), {} if centred else {"semantic": 2.0}) for one in logits if not one.multi_label
+    ]
+    for layer in () if centred else stages:
+        placed.append(Assignment(layer.name, NormalizedMahalanobis(SHRINKAGE), {"semantic": 1 / len(stages)}))
+        placed += [Assignment(layer.name, _with_norm(layer), {"semantic": 1 / len(stages)})] * (not logits)
+    return placed + _logged(stages)
 
 
-def _for_classifier(stages: list[Layer], layouts: list[Layer], logits: list[Layer]) -> list[Assignment]:
-    """Two groups: one for new classes, which the logits lead, and one for new appearance, which ignores them."""
-    placed = [Assignment(layer.name, GEN(), {"semantic": 2.0}) for layer in logits]
-    hidden = stages[:-1]
-    for layer in stages[-1:]:
-        placed.append(Assignment(layer.name, NormalizedMahalanobis(SHRINKAGE), {"semantic": 0.25 if hidden else 1.0}))
-    for layer in hidden:
-        weights = dict.fromkeys(("semantic", "appearance"), 1 / len(hidden))
-        placed.append(Assignment(layer.name, RegularizedMahalanobis(SHRINKAGE), weights))
-        placed.append(Assignment(layer.name, DIME(), {"appearance": 0.5 / len(hidden)}))
-    for layer in layouts or stages[:1]:
-        placed.append(Assignment(layer.name, _with_norm(layer), {"appearance": 0.5}))
-    return placed
+def _logged(stages: list[Layer]) -> list[Assignment]:
+    """Return both papers' residuals. On a wide network they would take more room than all else."""
+    wide = sum(layer.width**2 for layer in stages) > _LOGGED_VALUES
+    ranks = {layer.name: max(1, min(32, layer.width // 2)) if wide else None for layer in stages}
+    return [Assignment(name, kind(rank=rank), {}) for name, rank in ranks.items() for kind in (DIME, PCAResidual)]
 
 
 def _for_pixels(stages: list[Layer], logits: list[Layer]) -> list[Assignment]:
@@ -120,7 +152,7 @@ def _for_pixels(stages: list[Layer], logits: list[Layer]) -> list[Assignment]:
     placed.append(Assignment(last.name, NormalizedMahalanobis(SHRINKAGE), {"object": 1.0}))
     pooled = [layer for layer in stages if not layer.axes]
     placed += [Assignment(layer.name, Mahalanobis(SHRINKAGE), {"image": 1.0}) for layer in pooled]
-    return placed + [Assignment(layer.name, detector(), {}) for layer in pooled for detector in (DIME, PCAResidual)]
+    return placed + _logged(pooled)
 
 
 def row_weights(weights: dict[str, float]) -> dict[str, float]:
@@ -128,14 +160,6 @@ def row_weights(weights: dict[str, float]) -> dict[str, float]:
     return {"object": 0.0} if "semantic" in weights else weights
 
 
-def _without_classes(stages: list[Layer], layouts: list[Layer]) -> list[Assignment]:
-    placed = [Assignment(layer.name, NormalizedMahalanobis(SHRINKAGE), {"all": 1 / len(stages)}) for layer in stages]
-    placed += [Assignment(layer.name, _with_norm(layer), {"all": 1 / len(stages)}) for layer in layouts + stages]
-    # A mixture sees clusters that one Gaussian cannot. Neighbours would too, but would store training rows.
-    return [*placed, Assignment(stages[0].name, PCAMixture(rank=MIXTURE_RANK), {"all": 1.5})]
-
-
 def _with_norm(layer: Layer) -> Detector:
     """Return a distance that keeps the length of the embedding, which the normalised ones throw away."""
-    detector = (ClassMahalanobis if layer.classes else Mahalanobis)(SHRINKAGE)
-    return detector.named("layout") if layer.name.endswith(LAYOUT) else detector
+    return (ClassMahalanobis if layer.classes else Mahalanobis)(SHRINKAGE)

@@ -1,4 +1,4 @@
-"""What is learned from an auxiliary OOD set: hyper-parameters, and the weights of the layers."""
+"""What is learned from outliers: hyper-parameters, and the weights of the layers."""
 
 from collections.abc import Sequence
 
@@ -20,25 +20,25 @@ def best_candidates(keys: Sequence[str], inliers: Tensor, outliers: Tensor) -> l
     return [column for _, column in best.values()]
 
 
-def logistic_weights(inliers: Tensor, outliers: Tensor) -> Tensor:
+def logistic_weights(inliers: Tensor, outliers: Tensor, penalty: float = PENALTY, reach: float = 1e3) -> Tensor:
     """Fit a logistic regression with no negative weight, which would let a far outlier pass as normal."""
     # Far outliers are on the right side already; at full size they would only spoil the conditioning.
-    x = torch.cat([inliers, outliers]).double().clamp_max(1e3)
+    x = torch.cat([inliers, outliers]).double().clamp(-reach, reach)
     y = torch.cat([x.new_zeros(len(inliers)), x.new_ones(len(outliers))])
     share = torch.where(y > 0, 0.5 / len(outliers), 0.5 / len(inliers)).double()
     active = torch.ones(x.shape[1], dtype=torch.bool)
     weights = x.new_zeros(x.shape[1])
     while active.any():
-        weights = torch.zeros_like(weights).masked_scatter(active, _newton(x[:, active], y, share))
+        weights = torch.zeros_like(weights).masked_scatter(active, _newton(x[:, active], y, share, penalty))
         if weights.min() >= 0:
             return weights
         active[weights.argmin()] = False
     return torch.zeros_like(weights)
 
 
-def _newton(x: Tensor, y: Tensor, share: Tensor) -> Tensor:
+def _newton(x: Tensor, y: Tensor, share: Tensor, strength: float) -> Tensor:
     x = torch.cat([x, torch.ones_like(x[:, :1])], dim=1)
-    penalty = torch.full_like(x[0], PENALTY)
+    penalty = torch.full_like(x[0], strength)
     penalty[-1] = 1e-10  # the intercept is free
 
     def loss(weights: Tensor) -> Tensor:

@@ -1,10 +1,11 @@
 """The linear map under which a covariance becomes the identity."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import linear
+from torch.nn.functional import linear, pad
 
 from ..base.records import Storable
 from .scatter import DenseScatter, Scatter
@@ -29,8 +30,20 @@ class CholeskyWhitening(Storable, record="cholesky_whitening"):
             setattr(self, f"panel_{start // size}", panel)
 
     def forward(self, centred: Tensor) -> Tensor:
-        parts = [linear(centred[:, : panel.shape[1]], panel) for panel in self._buffers.values() if panel is not None]
-        return parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
+        panels: Any = self._buffers
+        if len(panels) == 1:
+            return linear(centred, panels["panel_0"])
+        return torch.cat([linear(centred[:, : panel.shape[1]], panel) for panel in panels.values()], dim=1)
+
+    def compact(self, rows: int) -> float:
+        """Cut the matrix into panels of so many rows, rounded to float16. Returns what the input must be scaled by."""
+        panels = list(self.buffers())
+        matrix = torch.cat([pad(panel, (0, panels[-1].shape[1] - panel.shape[1])) for panel in panels])
+        scale = float(matrix.abs().max()) / 1024
+        self._buffers.clear()
+        for number, panel in enumerate((matrix / scale).half().split(rows)):
+            setattr(self, f"panel_{number}", panel[:, : rows * (number + 1)])
+        return scale
 
     def pull_back(self, directions: Tensor) -> Tensor:
         """Return the rows D' (k, p) for which `x D'ᵀ` equals `whiten(x) directionsᵀ`."""

@@ -107,7 +107,7 @@ def _record(description: Mapping[str, Any], prefix: str) -> Record:
         tokens = values["token_layers"]
         shapes: Any = {name: [width, int(name in tokens), []] for name, width in values["widths"].items()}
         kept = {name: values[name] for name in ("summary", "keys", "weights")}
-        values = kept | {"shapes": shapes, "layer_names": values["layers"]}
+        values = kept | {"shapes": shapes, "layer_names": values["layers"], "centres": None}
     elif kind == "Fusion":
         lone = len(values["columns"]) == 1
         values |= {"sharpness": 2.0, "rounding": 0.0 if lone else 2e-5, "lone": lone}

@@ -252,6 +252,7 @@ def test_scores_of_the_logits():
     tensor = torch.tensor(logits, dtype=torch.float32)
     np.testing.assert_allclose(d.Energy()(tensor), -logsumexp(logits, axis=1), rtol=1e-5, atol=1e-6)
     np.testing.assert_allclose(torch.sigmoid(-d.MaxSoftmax()(tensor)), np.exp(log_softmax(logits, 1).max(1)), rtol=1e-5)
+    np.testing.assert_allclose(d.MaxLogit()(tensor), -logits.max(1), rtol=1e-6)
     np.testing.assert_allclose(d.GEN()(tensor), ((p * (1 - p)) ** 0.1).sum(1), rtol=1e-4)
 
 
