@@ -1,6 +1,5 @@
 """A sequential test of whether a stream of p-values has stopped looking like the calibration data."""
 
-import math
 import threading
 
 import numpy as np
@@ -13,6 +12,7 @@ from .scoring.conformal import realised_rate, rows_needed
 LEVELS = (0.01, 0.05, 0.2, 0.5)  # it bets that more p-values fall below these than should,
 SHARES = (0.02, 0.1, 0.4)  # by these shares of the stream
 HORIZON = 10_000  # half of the prior on the moment of change lies before this row
+_BLOCK = 1024  # rows, over which the losses stay within the range of float64
 _lock = threading.Lock()
 
 
@@ -40,8 +40,8 @@ class DriftAlarm:
         rates = np.repeat([realised_rate(calibration_rows, level, confidence) for level in levels], len(SHARES))
         shares = np.tile(SHARES, len(levels))
         self._levels = np.repeat(levels, len(SHARES)).astype(np.float32)
-        self._won, self._lost = np.log(1 - shares + shares / rates), np.log(1 - shares)
-        self._threshold = math.log(2 / false_alarm_probability)
+        self._won, self._lost = 1 - shares + shares / rates, 1 - shares
+        self._threshold = 2 / false_alarm_probability
         self.reset()
 
     @classmethod
@@ -52,7 +52,7 @@ class DriftAlarm:
         """Start over, as after the cause of an alarm has been dealt with."""
         self.rows = 0
         self.triggered_at: int | None = None  # the number of rows seen when it went off
-        self._log_wealth = np.full(len(self._levels), -np.inf)
+        self._wealth = np.zeros(len(self._levels))
 
     @property
     def triggered(self) -> bool:
@@ -65,21 +65,22 @@ class DriftAlarm:
         if not p_values.is_floating_point() or ((values < 0) | (values > 1)).any():
             raise ValueError("DriftAlarm takes p-values in [0, 1], such as result.p_value, not scores or flags.")
         with _lock:
-            for start in range(0, len(values), 4096):
-                self._bet(values[start : start + 4096])
+            for start in range(0, len(values), _BLOCK):
+                self._bet(values[start : start + _BLOCK])
         return self.triggered
 
     def _bet(self, values: np.ndarray) -> None:
         # Each row stakes its prior weight on the change starting there. Under no change the total wealth is a
         # supermartingale, which by Ville's inequality rarely grows large.
-        gains = np.where(values[:, None] > self._levels, self._lost, self._won)
-        totals = gains.cumsum(0)
-        rows = HORIZON + self.rows + np.arange(len(values), dtype=np.float64)
-        stakes = np.log(HORIZON / (rows * (rows + 1)))[:, None] - (totals - gains)
-        stakes[0] = np.logaddexp(stakes[0], self._log_wealth)
-        wealth = totals + np.logaddexp.accumulate(stakes, axis=0)
-        crossed = np.exp(np.minimum(wealth - self._threshold, 50)).mean(1) >= 1
-        if crossed.any() and not self.triggered:
-            self.triggered_at = self.rows + int(crossed.argmax()) + 1
+        if not self.triggered:
+            gains = np.where(values > self._levels[:, None], self._lost[:, None], self._won[:, None])
+            rows = HORIZON + self.rows + np.arange(len(values), dtype=np.float64)
+            with np.errstate(over="ignore", invalid="ignore"):  # winnings overflow only long after the alarm
+                totals = gains.cumprod(1)
+                stakes = HORIZON / (rows * (rows + 1)) * gains / totals
+                wealth = totals * (self._wealth[:, None] + stakes.cumsum(1))
+                crossed = wealth.mean(0) >= self._threshold
+            self._wealth = wealth[:, -1]
+            if crossed.any():
+                self.triggered_at = self.rows + int(crossed.argmax()) + 1
         self.rows += len(values)
-        self._log_wealth = wealth[-1]

@@ -68,10 +68,10 @@ class OODGuard(nn.Module):
         if false_alarm_rate is not None:
             self.false_alarm_rate = false_alarm_rate
         self._extractor = FeatureExtractor(self.model, stored.plan, functions, submodule, slot=-1)
-        self._extractor.attach()
         self._whole = BatchScorer(
             self._extractor, stored.scorer, stored.conditions, functions, explains=stored.explains(explain)
         )
+        self._extractor.attach(nudges=self._whole.reruns)
         self._parts: dict[int, BatchScorer | None] = {}  # for calls that run only so many of the watched layers
         self.eval()
 

@@ -121,10 +121,16 @@ def test_neighbours_are_not_scaled_on_their_own_rows():
 
 @pytest.mark.parametrize("labels", [None, torch.arange(3000) % 3])
 def test_the_default_stores_no_training_rows(labels):
-    scorer = OODScorer()
-    scorer.update({"input": torch.randn(3000, 8), "hidden": torch.randn(3000, 16)}, labels)
+    """Not even the wild rows, each of which k-means would like to give a centre of its own."""
+    scorer, rows = OODScorer(), {"input": torch.randn(3000, 8), "hidden": torch.randn(3000, 16)}
+    for z in rows.values():
+        z[::30] *= 8
+    scorer.update(rows, labels)
     scorer.finalize()
-    assert all(len(buffer) < 200 for buffer in scorer._scorer.detectors.buffers())
+    scores = scorer.raw_scores(rows)
+    for name in rows:
+        assert scores[f"{name}/distance"].min() > 0.1 * scores[f"{name}/distance"].median()
+    assert all(len(layer.points) <= 3 + 3000 // 12 for layer in scorer._scorer.detectors.centres.layers)
 
 
 def test_labels_that_are_all_missing():

@@ -1,8 +1,9 @@
 """Keep our matrix products in true float32, whatever the model around them runs in."""
 
 import threading
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,16 +11,17 @@ import torch
 _BACKENDS = (torch.backends.cuda.matmul, getattr(torch.backends.mkldnn, "matmul", None))
 
 
-def _switch_off(undo: ExitStack) -> None:
+def _switch_off(undo: list[Callable]) -> None:
     if not hasattr(torch.backends, "fp32_precision"):  # before torch 2.9 there is one setting, and it inherits nothing
-        undo.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+        undo.append(partial(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision()))
         torch.set_float32_matmul_precision("highest")
         return
     backend: Any
     for backend in _BACKENDS:
         if (found := backend.fp32_precision) not in ("none", "ieee"):
             backend.fp32_precision = "none"  # what it reads now is inherited, and writing that back would pin it
-            undo.callback(setattr, backend, "fp32_precision", "none" if backend.fp32_precision == found else found)
+            own = "none" if backend.fp32_precision == found else found
+            undo.append(partial(setattr, backend, "fp32_precision", own))
             backend.fp32_precision = "ieee"
 
 
@@ -27,7 +29,8 @@ class _WithoutTF32:
     """The setting is global, so the last thread to leave restores what the first one found."""
 
     def __init__(self) -> None:
-        self.lock, self.inside, self.undo = threading.Lock(), 0, ExitStack()
+        self.lock, self.inside = threading.Lock(), 0
+        self.undo: list[Callable] = []
 
     def __enter__(self) -> None:
         with self.lock:
@@ -38,8 +41,8 @@ class _WithoutTF32:
     def __exit__(self, *_: object) -> None:
         with self.lock:
             self.inside -= 1
-            if not self.inside:
-                self.undo.close()
+            while self.undo and not self.inside:
+                self.undo.pop()()
 
 
 _without_tf32 = _WithoutTF32()

@@ -19,7 +19,8 @@ _user_classes: list[type[nn.Module]] = []
 class Storable(nn.Module):
     """Assign a tensor and it becomes a buffer (float32 if it is floating); plain values are stored beside it.
 
-    Attributes that start with `cached_` are derived from the others, and are not stored.
+    Attributes that start with `cached_` are derived from the others, and are not stored. They are no buffers, which
+    take many times longer to look up.
     """
 
     record_type: ClassVar[str | None] = None
@@ -37,9 +38,12 @@ class Storable(nn.Module):
         if not isinstance(value, Tensor):
             super().__setattr__(name, value)
             return
-        vars(self).pop(name, None)
-        dtype = torch.float32 if value.is_floating_point() else value.dtype
-        self.register_buffer(name, value.detach().to(dtype).contiguous(), persistent=not name.startswith("cached_"))
+        value = value.detach().to(torch.float32 if value.is_floating_point() else value.dtype).contiguous()
+        if name.startswith("cached_"):
+            vars(self)[name] = value
+        else:
+            vars(self).pop(name, None)
+            self.register_buffer(name, value)
 
     def derive(self) -> None:
         """Set the `cached_` attributes."""
@@ -50,6 +54,7 @@ class Storable(nn.Module):
             with torch.inference_mode(False):  # an inference tensor could not carry deep_mahalanobis's gradient
                 return tensor.to(fn(tensor.new_empty(0)).device)
 
+        vars(self).update({name: move(value) for name, value in vars(self).items() if isinstance(value, Tensor)})
         return super()._apply(move, recurse)
 
 
@@ -98,7 +103,6 @@ def to_record(module: nn.Module, prefix: str = "") -> Record:
         "tensors": {
             name: {"key": prefix + name, "shape": list(buffer.shape)}
             for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False)
-            if not name.startswith("cached_")
         },
         "parts": {name: to_record(part, f"{prefix}{name}.") for name, part in parts.items()},
     }

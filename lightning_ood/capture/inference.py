@@ -163,6 +163,7 @@ def _add_entry(plan: Plan, network: Network) -> None:
             and not network.trace.time_major_modules
             and len(entry.input.shape) > 1
             and entry.input.shape[0] == network.rows
+            and not any((tap.module, tap.side, len(tap.shape)) == (entry.name, "input", 2) for tap in plan.taps)
         )
     active = (call for call in network.calls if isinstance(call.module, _DROPOUTS) and 0 < call.module.p < 1)
     plan.dropouts = list(dict.fromkeys(call.name for call in active))

@@ -119,7 +119,7 @@ def pool(x: Tensor, tap: Tap, mask: Tensor | None) -> Tensor:
     """Pool x (B, ...) into new memory, which a later in-place ReLU cannot overwrite."""
     pooling, channel_axis = tap.pooling, tap.channel_axis
     if x.ndim == 2:
-        return x.to(torch.float32, copy=True)
+        return x.clone() if x.dtype == torch.float32 else x.float()
     if pooling in ("mean_std", "layout") and x.is_cpu and not torch.compiler.is_compiling():
         # Both make a temporary as large as x. A few rows at a time it stays in the cache, which is 7 times faster.
         rows = max(1, _CACHED_VALUES // x.shape[1:].numel())

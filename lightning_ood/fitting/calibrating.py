@@ -12,7 +12,7 @@ from ..scoring.calibration import Calibration
 from ..scoring.fitted import FittedScorer
 from ..scoring.fusion import Fusion
 from ..scoring.groups import GroupCalibration
-from ..scoring.recipe import PIXEL_HANDICAPS, handicaps_for, head_start, row_weights
+from ..scoring.recipe import HANDICAPS, head_start, row_handicaps, row_weights
 from ..scoring.supervised import best_candidates
 from ..scoring.table import ScoreTable
 from ..statistics.sample import in_hash_order
@@ -92,7 +92,7 @@ def calibrate(scorer: FittedScorer, validation: ScoreTable, evidence: Evidence) 
                 token_means[places] = reference.positions[:, columns].mean(0)
             fusion = Fusion(
                 [weights[place] for place in places],
-                PIXEL_HANDICAPS,
+                HANDICAPS,
                 rounding[kept][places],
                 (_thinned(reference.positions)[:, columns], None),
                 auxiliary and (_thinned(auxiliary.positions)[:, columns], None),
@@ -101,7 +101,7 @@ def calibrate(scorer: FittedScorer, validation: ScoreTable, evidence: Evidence) 
         outliers = auxiliary and (auxiliary.rows[:, kept], auxiliary.lengths)
         weights = list(map(row_weights, weights)) if detectors.has_pixels else weights
         usual, keys = (inliers[:, kept], reference.lengths), [detectors.keys[column] for column in kept]
-        handicaps = handicaps_for(keys, made_up)
+        handicaps = row_handicaps(keys, made_up)
         fusion = Fusion(weights, handicaps, rounding[kept], usual, outliers, token_means, made_up, head_start(keys))
         scorer.rows, scorer.objection = Calibration(fusion, validation.rows[:, kept], validation.lengths), None
         scorer.groups = None

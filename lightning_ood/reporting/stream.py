@@ -19,7 +19,7 @@ from ..scoring.table import ScoreTable, TableWriter
 from ..statistics.sample import Sample, hash_keys
 
 SAMPLE_ROWS = 10_000
-# A prediction computes the scores that are only logged for so many rows, and then for one batch in so many.
+# A prediction computes the scores that are only logged for so many rows or positions, and then for one batch in so many.
 _ROWS_IN_FULL, _BATCHES_APART = 512, 32
 _THUMBNAIL = 64
 
@@ -98,7 +98,8 @@ class StreamSummary:
         groups: Tensor | None,
     ) -> None:
         rows = scores.rows.shape[0]
-        self._rows, self._batches = self._rows + rows, self._batches + 1
+        self._rows += rows if scores.mask is None else scores.mask.numel()
+        self._batches += 1
         if not self.keep_all:
             single = (
                 scores.rows.new_full((rows, self._columns), torch.nan)

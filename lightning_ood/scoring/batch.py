@@ -62,7 +62,7 @@ class BatchScorer:
             single = scorer.by_key(scores.rows, None if whole else scorer.calibration().fusion.columns)
         else:
             single = LazyScores(lambda: scorer.by_key(scorer.detectors(embeddings.features, embeddings.mask).rows))
-        result = scorer(scores, single, self.groups(batch, scores, groups))
+        result = scorer.forward(scores, single, self.groups(batch, scores, groups))
         return scorer.explained(result, scores, own, batch) if self.explains else result, scores
 
     def groups(self, batch: Any, scores: Scores, given: Any = None) -> Tensor | None:
@@ -85,8 +85,9 @@ class BatchScorer:
             embeddings = self.embed(step, batch)
         columns = self.scorer.calibration().fusion.columns if fused_only and not self.reruns else None
         model = Reruns(self.extractor, step, batch) if self.reruns else None
-        scores = self.scorer.detectors(embeddings.features, embeddings.mask, model, columns)
-        scores = scores._replace(size=embeddings.size)
+        scores = self.scorer.detectors.forward(embeddings.features, embeddings.mask, model, columns)
+        if embeddings.size is not None:
+            scores = scores._replace(size=embeddings.size)
         if places is not None and scores.positions is not None:
             scores = scores._replace(positions=at_places(scores.positions, places), mask=mask)
         return scores, embeddings

@@ -31,7 +31,8 @@ class Calibration(Storable, record="calibration"):
 
     def forward(self, fused: Tensor) -> Tensor:
         """Return the p-values of fused scores."""
-        return self.cached_p_values[count_below(self.cached_bounds, fused)]
+        below = count_below(self.cached_bounds, fused)
+        return self.cached_p_values.index_select(0, below) if below.ndim == 1 else self.cached_p_values[below]
 
     def fuse(self, scores: Tensor, lengths: Tensor | None) -> Tensor:
         """Return the fused scores of a table's single scores (n, K), on the CPU."""

@@ -5,15 +5,19 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor, nn
 
+from ..base.precision import full_precision
 from ..base.records import Storable
 from ..detectors.base import LAYOUT, LOGITS_LAYER
 from ..detectors.parts.centres import Centres
 
 _SLACK = 1e-4  # of the squared radius, added to a squared distance, which rounding could else take below 0
 
+_NARROW = 256  # layers that are together no wider are whitened by one product
+
 
 class CentreScores(Storable, record="centre_scores"):
-    """With z an embedding, w the same centred and whitened, and d the distance from w to the nearest centre:
+    """With z an embedding, w the same centred and whitened, and d the distance from w to the nearest centre, or
+    at least a hundredth of ‖w‖:
 
     | score | formula |
     | --- | --- |
@@ -25,6 +29,8 @@ class CentreScores(Storable, record="centre_scores"):
 
     Each is a ratio of two sums of a few lengths and maxima, so that two small matrices say what they all are.
     """
+
+    cached_whitening: Tensor | None
 
     def __init__(self, layers: Mapping[str, Centres], logits: str | None) -> None:
         """`logits` is "softmax", "sigmoid" or None."""
@@ -62,10 +68,10 @@ class CentreScores(Storable, record="centre_scores"):
                 ratios[above, 0, column], floors[1, column] = sign, floor
                 if below is not None:
                     ratios[below, 1, column] = 1
-            # From the squares of w, z and the scaled z − μ, side by side, to the four squared lengths.
+            # From the squares of w, z and z − μ, side by side, to the four squared lengths.
             member = torch.eye(count, dtype=torch.float32).repeat_interleave(torch.tensor(widths), 0)
             scales = torch.tensor([layer.scale for layer in layers], dtype=torch.float32)
-            sums = torch.block_diag(torch.cat([(1 + self.slack) * member, member], 1), member, member / scales.square())
+            sums = torch.block_diag(torch.cat([(1 + self.slack) * member, member], 1), member, member)
             from_closeness = -2 * torch.eye(len(ratios) - closeness[0], closeness[0], dtype=torch.float32)
             from_closeness[count:] = 0
         mean = torch.cat([layer.mean for layer in layers])
@@ -74,15 +80,24 @@ class CentreScores(Storable, record="centre_scores"):
         self.cached_sums, self.cached_from_closeness = sums.to(mean.device), from_closeness.to(mean.device)
         self.cached_ratios, self.cached_floors = ratios.flatten(1).to(mean.device), floors.flatten().to(mean.device)
         self.cached_parts = [(layer, len(layer.points), layer.classes > 1) for layer in layers]
+        self.cached_whitening = None
+        if len(mean) <= _NARROW:
+            with full_precision(mean.device):
+                self.cached_whitening = self._whitened(torch.eye(len(mean), dtype=mean.dtype, device=mean.device))
+
+    def _whitened(self, centred: Tensor) -> Tensor:
+        if self.cached_whitening is not None:
+            return centred @ self.cached_whitening
+        parts = (centred * self.cached_scales).split_with_sizes(self.cached_widths, 1)
+        return torch.cat([one[0].whitening.forward(z) for one, z in zip(self.cached_parts, parts, strict=True)], 1)
 
     def forward(self, features: Mapping[str, Tensor]) -> Tensor:
         """Return the scores (B, M). Anything non-finite in a row makes them NaN throughout."""
         rows = torch.cat([features[name] for name in self.names], 1)
-        centred = (rows - self.cached_mean).mul_(self.cached_scales)
-        whitened, nearest, cosines = [], [], []
-        parts = centred.split_with_sizes(self.cached_widths, 1)
-        for (layer, points, angled), part in zip(self.cached_parts, parts, strict=True):
-            whitened.append(w := layer.whitening.forward(part))
+        centred = rows - self.cached_mean
+        whitened, nearest, cosines = self._whitened(centred), [], []
+        parts = whitened.split_with_sizes(self.cached_widths, 1)
+        for (layer, points, angled), w in zip(self.cached_parts, parts, strict=True):
             products = torch.addmm(layer.cached_offsets, w, layer.cached_matrix)
             if angled:
                 cosines.append(products[:, points:].amax(1))
@@ -92,10 +107,10 @@ class CentreScores(Storable, record="centre_scores"):
             cosines.append(features[LOGITS_LAYER].amax(1) - features[LOGITS_LAYER].mean(1))
         elif self.logits:
             cosines.append(features[LOGITS_LAYER].abs().mean(1))
-        maxima, sides = torch.stack(nearest + cosines, 1), torch.cat([*whitened, rows, centred], 1)
+        maxima, sides = torch.stack(nearest + cosines, 1), torch.cat([whitened, rows, centred], 1)
         lengths = torch.addmm(sides.mul_(sides) @ self.cached_sums, maxima, self.cached_from_closeness).sqrt_()
-        above, below = torch.addmm(self.cached_floors, torch.cat([lengths, maxima], 1), self.cached_ratios).chunk(2, 1)
-        return above / below
+        ratios = torch.addmm(self.cached_floors, torch.cat([lengths, maxima], 1), self.cached_ratios)
+        return torch.div(*ratios.split_with_sizes([len(self.cached_members)] * 2, 1))
 
     def of_layers(self, names: Sequence[str]) -> "CentreScores | None":
         layers: dict = {name: layer for name, layer in zip(self.names, self.layers, strict=True) if name in names}

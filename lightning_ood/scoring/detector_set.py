@@ -114,9 +114,9 @@ class DetectorSet(Storable, record="detector_set"):
         logits, start = features.get(LOGITS_LAYER), self.cached_start
         logits = logits if logits is not None and logits.ndim == 2 else None
         columns = range(start, len(self.keys)) if columns is None else columns[start:]
-        observed = [self._observe(column, features, model) for column in columns]
+        observed, centres = [self._observe(column, features, model) for column in columns], self.centres
         with full_precision(features[self.layer_names[0]].device):
-            joint = self.centres.forward(features) if self.centres else None
+            joint = centres.forward(features) if centres else None
             if joint is not None and not columns:
                 return Scores(joint, None, None, logits)
             found = [_score(self.detectors[column - start], z) for column, z in zip(columns, observed, strict=True)]

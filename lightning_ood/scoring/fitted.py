@@ -64,8 +64,8 @@ class FittedScorer(Storable, record="scorer"):
         rows, positions, mask = self.calibration(), scores.positions, scores.mask
         if groups is None and scores.logits is not None and self.groups is not None and self.groups.by_class:
             groups = scores.logits.argmax(1)
-        score = rows.fusion(scores.rows, None if mask is None else mask.flatten(1).sum(1))
-        p_value = self._p_values(score, groups)
+        score = rows.fusion.forward(scores.rows, None if mask is None else mask.flatten(1).sum(1))
+        p_value = rows.forward(score) if self.groups is None else self._p_values(score, groups)
         result = OODResult(score, p_value, p_value <= self.rate, single)
         if positions is None or mask is None or self.positions is None:
             return result
@@ -97,7 +97,7 @@ class FittedScorer(Storable, record="scorer"):
         return result._replace(ood_reason=texts, ood_attribution=attribution)
 
     def _p_values(self, fused: Tensor, groups: Tensor | None) -> Tensor:
-        pooled = self.calibration()(fused)
+        pooled = self.calibration().forward(fused)
         if self.groups is None:
             return pooled
         if groups is None:

@@ -96,7 +96,8 @@ class Fusion(Storable, record="fusion"):
     def derive(self) -> None:
         if not self.lone:
             self.cached_matrix = self.sharpness * self.mixing / self.deviation
-            self.cached_offsets = self.sharpness * self.offsets
+            self.cached_sharpness = self.mean.new_full([1], self.sharpness)  # faster than a Python number
+            self.cached_mean, self.cached_offsets = self.mean, self.sharpness * self.offsets
 
     @property
     def weighed_columns(self) -> list[int]:
@@ -119,11 +120,11 @@ class Fusion(Storable, record="fusion"):
             fused = largest + (groups - largest[..., None]).exp().sum(-1).log()
         else:
             fused = reduce(torch.logaddexp, groups.unbind(-1))
-        return (fused / self.sharpness).nan_to_num(torch.inf, torch.inf, torch.inf)
+        return (fused / self.cached_sharpness).nan_to_num_(torch.inf, torch.inf, torch.inf)
 
     def _sharpened_groups(self, members: Tensor) -> Tensor:
         with full_precision(members.device):
-            return linear(members - self.mean, self.cached_matrix, self.cached_offsets)
+            return linear(members - self.cached_mean, self.cached_matrix, self.cached_offsets)
 
     def shares(self, scores: Tensor, lengths: Tensor | None = None) -> Tensor:
         """Return each group's share (n, G) in the soft maximum."""

@@ -11,8 +11,7 @@ from ..statistics import Need
 
 # In standard deviations. A change of appearance is far out when it shows at all, so its group can start from behind,
 # where its noise does not dilute the faint sign of a new class.
-HANDICAPS = {"appearance": 0.5, "far": 2.0}
-PIXEL_HANDICAPS = {"object": 2.0}
+HANDICAPS = {"appearance": 0.5, "far": 2.0, "object": 2.0}
 # Where nothing is learned: by group, the weight that a score has in the hidden layers together, and in the last one.
 FIXED_WEIGHTS: dict[str, dict[str, tuple[float, float]]] = {
     "semantic": {
@@ -113,10 +112,10 @@ def centre_weights(members: Sequence[tuple[str, str]]) -> list[dict[str, float]]
     return weights
 
 
-def handicaps_for(keys: Sequence[str], made_up: Collection[str] | None) -> dict[str, float]:
+def row_handicaps(keys: Sequence[str], made_up: Collection[str] | None) -> dict[str, float]:
     """Without classes and without blurred outliers to learn from, plain distance is a full partner."""
-    guided = "appearance" in (made_up or ()) or any(key.endswith("/angle") for key in keys)
-    return HANDICAPS if guided else HANDICAPS | {"far": 0.0}
+    guided = "appearance" in (made_up or ()) or any(key.endswith(("/angle", "/gen")) for key in keys)
+    return HANDICAPS | {"object": 0.0} | ({} if guided else {"far": 0.0})
 
 
 def head_start(keys: Sequence[str]) -> list[float]:
@@ -132,8 +131,9 @@ def _default(stages: list[Layer], logits: list[Layer]) -> list[Assignment]:
         Assignment(one.name, GEN(), {} if centred else {"semantic": 2.0}) for one in logits if not one.multi_label
     ]
     for layer in () if centred else stages:
-        placed.append(Assignment(layer.name, NormalizedMahalanobis(SHRINKAGE), {"semantic": 1 / len(stages)}))
-        placed += [Assignment(layer.name, _with_norm(layer), {"semantic": 1 / len(stages)})] * (not logits)
+        share = 1 / len(stages)
+        placed.append(Assignment(layer.name, NormalizedMahalanobis(SHRINKAGE), {"semantic": share, "far": share}))
+        placed += [Assignment(layer.name, _with_norm(layer), {"semantic": share, "far": share})] * (not logits)
     return placed + _logged(stages)
 
 

@@ -21,7 +21,7 @@ class CholeskyWhitening(Storable, record="cholesky_whitening"):
         self.log_determinant = 2 * float(factor.diagonal().log().sum())
         # Substitution in float32 errs no more than rounding its result to float32 would.
         factor, width = factor.float(), len(factor)
-        size = max(128, math.ceil(width / 4))
+        size = max(64, math.ceil(width / 4)) if width > 128 else width
         for start in range(0, width, size):
             end = min(start + size, width)
             rows = factor.new_zeros(end - start, end)

@@ -225,10 +225,12 @@ def test_a_sequences_score_does_not_depend_on_its_padding(net, arguments, steps)
 def test_a_mask_of_unknown_sense_is_not_guessed():
     class Masked(Classifier):
         def loss(self, batch):
-            ids, mask, labels = batch
-            return F.cross_entropy(self((ids * mask + torch.arange(10)) % 20), labels)
+            return F.cross_entropy(self.predict_step(batch), batch[2])
 
-    ids = F.pad(sentences(16), (0, 1))
+        def predict_step(self, batch, batch_idx=0):
+            return self((batch[0] * batch[1] + torch.arange(10)) % 20)
+
+    ids = F.pad(sentences(16).clamp_max(1) * 5, (0, 1))
     refused(Masked(Pooled()), loader(ids, ids > 0, ids[:, 0] % 3), r"batch\[1\] looks like a padding mask.*mask_fn")
 
 
@@ -326,7 +328,7 @@ def test_mixup():
     x, y = blobs(128)
     soft = F.one_hot(y).float()
     monitor = fitted(Mixed(), loader(0.8 * x + 0.2 * x.flip(0), 0.8 * soft + 0.2 * soft.flip(0)))[2]
-    assert len(monitor.scorer.detectors["net.6:input/normalized_mahalanobis"].nearest.points) == 3
+    assert monitor.scorer._scorer.detectors.centres.layers[-1].classes == 3
 
 
 @pytest.mark.parametrize("loss", [F.cross_entropy, lambda logits, y: -logits.log_softmax(1)[range(len(y)), y].mean()])

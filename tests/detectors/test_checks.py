@@ -170,7 +170,7 @@ def test_inputs_that_break_peers(name, case):
 @every_detector
 def test_rows_that_are_all_the_same(name):
     rows = torch.ones(40, WIDTH), torch.arange(40) % 2
-    if any(word in name for word in ("mahalanobis", "gaussian", "mixture", "kpca", "d_within")):
+    if any(word in name for word in ("mahalanobis", "gaussian", "mixture", "kpca", "d_within", "default")):
         with pytest.raises(FitError, match=r"do not vary|the same|no two different"):
             fit(name, *rows)
     else:

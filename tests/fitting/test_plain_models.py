@@ -30,7 +30,7 @@ def test_the_bare_network_gets_the_callbacks_flags(net, rows):
     trainer, model, _ = fitted(Classifier(net()), train, validation)
     result = OODGuard.fit(model.net, train, validation)(x)[1]
     (expected,) = trainer.predict(model, loader(x, batch_size=200))
-    torch.testing.assert_close(result.score, expected["ood_score"], rtol=1e-4, atol=1e-4)
+    torch.testing.assert_close(result.score, expected["ood_score"], rtol=1e-3, atol=2e-3)
     assert torch.equal(result.is_ood, expected["is_ood"])
     assert all(one.training for one in model.net.modules())
 

@@ -119,9 +119,15 @@ def test_at_most_one_wait_for_ten_batches(name):
         }
 
 
-def test_a_guarded_call_never_waits():
-    guard = OODGuard.fit(cnn(), loader(*images(150)), loader(*images(80))).to(DEVICE)
+def test_a_guarded_call_never_waits_and_launches_few_operations():
+    guard = OODGuard.fit(net := cnn().eval(), loader(*images(150)), loader(*images(700))).to(DEVICE)
     guard(x := images(1)[0].to(DEVICE))
-    state.syncs.clear()
-    guard(x)
+    counts = []
+    for call in (net, guard):
+        state.syncs.clear()
+        state.operations.clear()
+        with torch.no_grad():
+            call(x)
+        counts.append(state.operations.total())
     assert not state.syncs
+    assert counts[1] - counts[0] <= 60, state.operations

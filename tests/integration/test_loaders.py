@@ -203,4 +203,5 @@ def test_a_training_loader_that_the_model_cannot_run_is_passed_over():
             return self.loss(batch["labelled"])
 
     views = DataLoader([((x, x), -1) for x in X], 32)
-    assert fitted_on_exactly(fitted(Views(), {"labelled": loader(X, Y), "views": views}, **PLAIN)[2], X)
+    monitor = fitted(Views(), {"labelled": loader(X, Y), "views": views}, detectors="mahalanobis")[2]
+    assert fitted_on_exactly(monitor, X)

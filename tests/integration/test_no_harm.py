@@ -283,7 +283,7 @@ def test_what_wandb_uploads_as_best_and_latest_has_its_scorer(options):
     logger.experiment.log_artifact = note
     trainer = trainer_with(OODMonitorCallback(), ModelCheckpoint("run", **options), logger=logger, max_epochs=3)
     trainer.fit(BestIsFirst(), blob_loader(100), blob_loader(50, 1))
-    wandb.teardown()
+    wandb.finish()
     assert by_alias == {"best": True, "latest": True}
 
 

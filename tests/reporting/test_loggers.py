@@ -53,7 +53,7 @@ def test_four_real_loggers_at_once():
     )
     trainer.test(model, blob_loader(50, 2))
     trainer.predict(model, blob_loader(50, 2))
-    wandb.teardown()
+    wandb.finish()
 
     history = wandb_history("wandb")
     events = EventAccumulator(loggers[1].log_dir).Reload()

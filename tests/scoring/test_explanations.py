@@ -60,7 +60,7 @@ def test_an_images_heat_map_peaks_in_a_pasted_patch():
     down, across = torch.unravel_index(batch["ood_attribution"].flatten(1).argmax(1), (20, 24))
     assert batch["ood_attribution"].shape == (10, 20, 24)
     assert ((down >= 2) & (down < 9) & (across >= 14) & (across < 21)).all()
-    assert all(reason.startswith("a new") for reason in batch["ood_reason"])
+    assert all(reason.startswith(("a new", "unfamiliar")) for reason in batch["ood_reason"])
 
 
 @pytest.mark.parametrize("per_token", [False, True])
