@@ -25,6 +25,14 @@ class DriftAlarm:
     >>> alarm = DriftAlarm(calibration_rows=1000)
     >>> alarm.update(torch.arange(1000) * 0.618 % 1), alarm.update(torch.full((20,), 0.001)), alarm.triggered_at > 1000
     (False, True, True)
+
+    Args:
+        calibration_rows: How many rows gave the p-values. The fewer, the more evidence it waits for.
+        false_alarm_probability: The chance that it ever goes off on a stream that has not changed.
+
+    Attributes:
+        rows: How many p-values it has seen.
+        triggered_at: How many it had seen when it went off, or None.
     """
 
     def __init__(self, calibration_rows: int, false_alarm_probability: float = 0.05) -> None:
@@ -46,16 +54,18 @@ class DriftAlarm:
 
     @classmethod
     def for_scorer(cls, scorer: OODScorer, false_alarm_probability: float = 0.05) -> "DriftAlarm":
+        """Return an alarm for the p-values of `guard.scorer` or `monitor.scorer`."""
         return cls(scorer.calibration_samples, false_alarm_probability)
 
     def reset(self) -> None:
         """Start over, as after the cause of an alarm has been dealt with."""
         self.rows = 0
-        self.triggered_at: int | None = None  # the number of rows seen when it went off
+        self.triggered_at: int | None = None
         self._wealth = np.zeros(len(self._levels))
 
     @property
     def triggered(self) -> bool:
+        """Whether the alarm has gone off."""
         return self.triggered_at is not None
 
     def update(self, p_values: Tensor) -> bool:

@@ -151,7 +151,7 @@ class OODGuard(nn.Module):
 
     @classmethod
     def load(cls, path: str | os.PathLike, model: nn.Module, **arguments: Any) -> "OODGuard":
-        """Read what `save` wrote."""
+        """Read what `save` wrote, for the model with the same weights loaded."""
         stored, submodule = read_safetensors(path)
         arguments.setdefault("submodule", submodule)
         return cls(stored, model, **arguments)

@@ -19,6 +19,9 @@ class OODMetrics(Metric):
     >>> metric.update(torch.tensor([1e6, 2e6, 3e6, 4e6]), torch.tensor([False, True, False, True]))
     >>> float(metric.compute()["auroc"])
     0.75
+
+    Args:
+        **kwargs: Those of any torchmetrics `Metric`.
     """
 
     is_differentiable = False
@@ -32,12 +35,14 @@ class OODMetrics(Metric):
         self.add_state("is_ood", [], dist_reduce_fx="cat")
 
     def update(self, scores: Tensor, is_ood: Tensor) -> None:
+        """Add rows. The two tensors have one shape."""
         if scores.shape != is_ood.shape:
             raise ValueError(f"scores has shape {tuple(scores.shape)}, and is_ood {tuple(is_ood.shape)}.")
         self.scores.append(scores.detach().flatten())
         self.is_ood.append(is_ood.flatten().to(scores.dtype))  # an empty rank is gathered as floats
 
     def compute(self) -> dict[str, Tensor]:
+        """Return `auroc`, `aupr` and `fpr95`."""
         scores, is_ood = dim_zero_cat(self.scores), dim_zero_cat(self.is_ood) != 0
         values = separation(ascending(scores[~is_ood]), ascending(scores[is_ood]))
         return {name: torch.tensor(value, device=scores.device) for name, value in values.items()}

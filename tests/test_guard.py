@@ -159,6 +159,20 @@ def test_torch_export_and_compile():
     torch.testing.assert_close(torch.export.load("guard.pt2").module()(x)[1].score, guard(x)[1].score)
 
 
+def test_export_leaves_no_stand_in_classes_among_the_detectors():
+    class Length(Detector):
+        def forward(self, z):
+            return z.norm(dim=1)
+
+    _, model, monitor = fitted(detectors=[Length(), "mahalanobis", "class_mahalanobis", "relative_mahalanobis"])
+    guard, known = OODGuard.from_monitor(monitor, model), dict(Detector.by_name)
+    torch.export.export(guard, (torch.randn(3, 8),))
+    guard.save("scorer.safetensors")
+    assert Detector.by_name == known
+    assert type(OODGuard.load("scorer.safetensors", model).scorer.detectors["net.2/length"]) is Length
+    del Detector.by_name["length"]
+
+
 def test_a_cast_guard_keeps_its_scorer_in_float32():
     _, model, monitor = fitted(Regressor(), *(loader(torch.randn(100, 8), torch.randn(100, 1)) for _ in range(2)))
     prediction, result = OODGuard.from_monitor(monitor, model).bfloat16()(torch.full((2, 8), 9.0).bfloat16())

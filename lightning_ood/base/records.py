@@ -16,6 +16,11 @@ _types: dict[str, type[nn.Module]] = {"list": nn.ModuleList}
 _user_classes: list[type[nn.Module]] = []
 
 
+def is_proxy(cls: type) -> bool:
+    """Whether torch made this subclass, as it does of each module that it exports."""
+    return cls.__module__.startswith("torch.")
+
+
 class Storable(nn.Module):
     """Assign a tensor and it becomes a buffer (float32 if it is floating); plain values are stored beside it.
 
@@ -28,6 +33,8 @@ class Storable(nn.Module):
 
     def __init_subclass__(cls, record: str | None = None) -> None:
         super().__init_subclass__()
+        if is_proxy(cls):
+            return
         cls.record_type = record if cls.__module__.startswith(f"{_PACKAGE}.") else USER
         if cls.record_type == USER:
             _user_classes.append(cls)

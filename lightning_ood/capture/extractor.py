@@ -92,7 +92,7 @@ class FeatureExtractor:
         self._hooks = [(modules[name], before, hook) for name, before, hook in hooks]
 
     def attach(self, nudges: bool) -> None:
-        """Leave the hooks on for good, on a model that nothing else uses. `nudges` is whether inputs will be changed."""
+        """Leave the hooks on for good, on a model that nothing else uses. `nudges`: whether inputs get changed."""
         if not (nudges or self.plan.checks_input or self.plan.mask):
             self._hooks = [one for one in self._hooks if one[2] not in (self._on_entry, self._on_embedded)]
         self._attached().pop_all()  # type: ignore[attr-defined]

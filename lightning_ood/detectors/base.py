@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Protocol
 from torch import Tensor
 
 from ..base.names import unknown_name
-from ..base.records import USER, Storable, to_record
+from ..base.records import USER, Storable, is_proxy, to_record
 from ..statistics import LayerStatistics, Need
 
 LOGITS_LAYER = "output"
@@ -45,6 +45,8 @@ class Detector(Storable):
     by_name: ClassVar[dict[str, type["Detector"]]] = {}
 
     def __init_subclass__(cls, abstract: bool = False, listed: bool = True) -> None:
+        if is_proxy(cls):
+            return
         cls.name = vars(cls).get("name") or re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", cls.__name__).lower()
         super().__init_subclass__(record=None if abstract else f"detector/{cls.name}")
         if listed and not abstract and Detector.by_name.get(cls.name, cls).record_type in (USER, cls.record_type):

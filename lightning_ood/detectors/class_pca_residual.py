@@ -13,7 +13,12 @@ from .parts.rank import RankedDetector
 
 
 class ClassPCAResidual(RankedDetector):
-    """The reconstruction error in the nearest class's principal subspace."""
+    """The reconstruction error in the nearest class's principal subspace.
+
+    Args:
+        explained_variance: The share of the variance that the subspace keeps. By default 0.995.
+        rank: The number of directions to keep, in place of `explained_variance`.
+    """
 
     name = "class_pca_residual"
     needs = Need.CLASS_COVARIANCES | Need.CLASSES

@@ -16,7 +16,12 @@ DEFAULT_EPSILON = 1e-3
 
 
 class DeepMahalanobis(ClassMahalanobis):
-    """`epsilon` (0.001) is in the input's units; for token input, in those of the token embeddings."""
+    """`ClassMahalanobis`, after the input has taken a step against the sign of that distance's gradient.
+
+    Args:
+        epsilon: The size of the step, in the input's units or those of its token embeddings. By default 0.001.
+        shrinkage: That share of the mean variance is added to the covariance's diagonal.
+    """
 
     needs = ClassMahalanobis.needs | Need.GRADIENT
     grid: ClassVar[Mapping[str, Sequence[float]]] = {"epsilon": (0.0, 5e-4, 1e-3, 1.4e-3, 2e-3, 5e-3, 1e-2)}

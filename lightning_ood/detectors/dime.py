@@ -14,7 +14,12 @@ from .parts.rank import RankedDetector
 
 
 class DIME(RankedDetector):
-    """‖z − VVᵀz‖, with V the fewest right singular vectors that explain 99%, unless told otherwise."""
+    """‖z − VVᵀz‖, with V the leading right singular vectors of the uncentred training rows.
+
+    Args:
+        explained_variance: The share of the variance that the subspace keeps. By default 0.99.
+        rank: The number of directions to keep, in place of `explained_variance`.
+    """
 
     name = "dime"
     default_explained_variance = 0.99
@@ -30,7 +35,12 @@ class DIME(RankedDetector):
 
 
 class DWithin(RankedDetector):
-    """The Mahalanobis distance of Vᵀz from the projected training rows, with V as in `DIME`."""
+    """The Mahalanobis distance of Vᵀz from the projected training rows, with V as in `DIME`.
+
+    Args:
+        explained_variance: The share of the variance that the subspace keeps. By default 0.99.
+        rank: The number of directions to keep, in place of `explained_variance`.
+    """
 
     name = "d_within"
     default_explained_variance = 0.99

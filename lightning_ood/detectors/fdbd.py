@@ -13,7 +13,7 @@ from .base import Detector
 
 
 class FDBD(Detector):
-    """The distance to the boundary with class c is |l_ŷ − l_c| / ‖w_ŷ − w_c‖."""
+    """−(the mean distance to the decision boundaries) / ‖z − μ‖. That to class c's is |l_ŷ − l_c| / ‖w_ŷ − w_c‖."""
 
     name = "fdbd"
     needs = Need.MOMENTS | Need.HEAD

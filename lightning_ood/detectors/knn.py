@@ -12,7 +12,11 @@ from .parts.nearest import Nearest
 
 
 class KNN(Detector):
-    """The rows are the bounded sample. By default `k` is a thousandth of it, the paper's ratio on CIFAR-10."""
+    """The distance from z/‖z‖ to its k-th nearest neighbour in a sample of the training rows, which it stores.
+
+    Args:
+        k: Which neighbour counts. By default a thousandth of the sample, the paper's ratio on CIFAR-10.
+    """
 
     name = "knn"
     needs = Need.SAMPLE

@@ -42,6 +42,9 @@ class GEN(Detector):
     """Σ (p (1 − p))^γ over the softmax probabilities.
 
     Liu, Lochman & Zach, "GEN: Pushing the Limits of Softmax-Based Out-of-Distribution Detection".
+
+    Args:
+        gamma: The exponent γ. The smaller it is, the more the unlikely classes count.
     """
 
     needs = Need.LOGITS

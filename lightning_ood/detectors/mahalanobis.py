@@ -24,7 +24,11 @@ class CovarianceDetector(Detector, abstract=True):
 
 
 class Mahalanobis(CovarianceDetector):
-    """The distance to the mean under the covariance of all rows."""
+    """The distance to the mean under the covariance of all rows.
+
+    Args:
+        shrinkage: That share of the mean variance is added to the covariance's diagonal.
+    """
 
     def fit(self, statistics: LayerStatistics) -> None:
         self.fit_to(statistics.moments, within_classes=False)
@@ -40,7 +44,11 @@ class Mahalanobis(CovarianceDetector):
 
 
 class ClassMahalanobis(Mahalanobis):
-    """The distance to the nearest class mean under the pooled within-class covariance."""
+    """The distance to the nearest class mean under the pooled within-class covariance.
+
+    Args:
+        shrinkage: That share of the mean variance is added to the covariance's diagonal.
+    """
 
     needs = Need.MOMENTS | Need.CLASSES
 
@@ -49,7 +57,11 @@ class ClassMahalanobis(Mahalanobis):
 
 
 class NormalizedMahalanobis(Mahalanobis):
-    """`ClassMahalanobis` on z/‖z‖, or `Mahalanobis` on it where there are no classes."""
+    """`ClassMahalanobis` on z/‖z‖, or `Mahalanobis` on it where there are no classes.
+
+    Args:
+        shrinkage: That share of the mean variance is added to the covariance's diagonal.
+    """
 
     needs = Need.NORMALIZED_MOMENTS
 

@@ -11,7 +11,13 @@ from .base import Detector, Model, check_positive
 
 
 class MCDropout(Detector):
-    """Each pass drops the same units for every row, so a score does not depend on its batch."""
+    """The entropy of the mean softmax over passes with dropout on.
+
+    Each pass drops the same units for every row, so a score does not depend on its batch.
+
+    Args:
+        passes: How often the model is run for each batch.
+    """
 
     name = "mc_dropout"
     needs = Need.LOGITS | Need.DROPOUT

@@ -14,7 +14,13 @@ from .mahalanobis import NormalizedMahalanobis
 
 
 class RegularizedMahalanobis(NormalizedMahalanobis):
-    """A class of n rows has the share min(½, n / (n + p)). With too many or too wide classes, all are pooled."""
+    """`NormalizedMahalanobis`, with each class's own covariance mixed into the pooled one.
+
+    A class of n rows has the share min(½, n / (n + p)). With too many or too wide classes, all are pooled.
+
+    Args:
+        shrinkage: That share of the mean variance is added to the covariance's diagonal.
+    """
 
     needs = Need.NORMALIZED_MOMENTS | Need.NORMALIZED_CLASS_SCATTERS
 

@@ -12,7 +12,13 @@ from .parts.nearest import Nearest
 
 
 class RelativeMahalanobis(CovarianceDetector):
-    """The two distances agree outside the span of the whitened class means, so only that span is computed."""
+    """The squared distance to the nearest class mean, less the squared distance to the mean of all rows.
+
+    The two agree outside the span of the whitened class means, so only that span is computed.
+
+    Args:
+        shrinkage: That share of the mean variance is added to the covariance's diagonal.
+    """
 
     needs = Need.MOMENTS | Need.CLASSES
 

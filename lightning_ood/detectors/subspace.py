@@ -65,7 +65,12 @@ class SubspaceDetector(Detector, abstract=True):
 
 
 class PCAResidual(RankedDetector):
-    """‖(z − μ) − VVᵀ(z − μ)‖, with V the leading eigenvectors of the covariance."""
+    """‖(z − μ) − VVᵀ(z − μ)‖, with V the leading eigenvectors of the covariance.
+
+    Args:
+        explained_variance: The share of the variance that the subspace keeps. By default 0.995.
+        rank: The number of directions to keep, in place of `explained_variance`.
+    """
 
     name = "pca_residual"
 
@@ -80,7 +85,13 @@ class PCAResidual(RankedDetector):
 
 
 class PCAGaussian(RankedDetector, SubspaceDetector):
-    """−log N(Vᵀ(z − μ); class mean, class covariance). Per-class subspaces get a probabilistic-PCA tail."""
+    """−log N(Vᵀ(z − μ); class mean, class covariance). Per-class subspaces get a probabilistic-PCA tail.
+
+    Args:
+        explained_variance: The share of the variance that the subspace keeps. By default 0.995.
+        rank: The number of directions to keep, in place of `explained_variance`.
+        per_class: Whether each class gets a subspace of its own, which multiplies the cost by their number.
+    """
 
     name = "pca_gaussian"
     needs = Need.MOMENTS | Need.CLASS_COVARIANCES
@@ -106,7 +117,14 @@ class PCAGaussian(RankedDetector, SubspaceDetector):
 
 
 class PCAMixture(PCAGaussian):
-    """As `PCAGaussian`, with a Gaussian mixture per class."""
+    """As `PCAGaussian`, with a Gaussian mixture per class.
+
+    Args:
+        explained_variance: The share of the variance that the subspace keeps. By default 0.995.
+        rank: The number of directions to keep, in place of `explained_variance`.
+        per_class: Whether each class gets a subspace of its own, which multiplies the cost by their number.
+        max_components: The most components in a mixture. They are added for as long as the BIC falls.
+    """
 
     name = "pca_mixture"
     needs = Need.MOMENTS | Need.CLASS_SAMPLE
@@ -145,7 +163,13 @@ class KernelDetector(SubspaceDetector, abstract=True):
 
 
 class KPCAResidual(KernelDetector):
-    """The distance from z to the pre-image of its kernel principal components."""
+    """The distance from z to the pre-image of its kernel principal components.
+
+    Args:
+        rank: The number of kernel components. By default 128.
+        gamma_scale: The RBF kernel's γ is this over the median squared distance between rows. By default 1.
+        per_class: Whether each class gets a subspace of its own, which multiplies the cost by their number.
+    """
 
     name = "kpca_residual"
 
@@ -154,7 +178,13 @@ class KPCAResidual(KernelDetector):
 
 
 class KPCAGaussian(KernelDetector):
-    """The negative log-likelihood of z's kernel principal components, with one Gaussian per class."""
+    """The negative log-likelihood of z's kernel principal components, with one Gaussian per class.
+
+    Args:
+        rank: The number of kernel components. By default 128.
+        gamma_scale: The RBF kernel's γ is this over the median squared distance between rows. By default 1.
+        per_class: Whether each class gets a subspace of its own, which multiplies the cost by their number.
+    """
 
     name = "kpca_gaussian"
     max_components = 1
@@ -164,7 +194,14 @@ class KPCAGaussian(KernelDetector):
 
 
 class KPCAMixture(KPCAGaussian):
-    """As `KPCAGaussian`, with a Gaussian mixture per class."""
+    """As `KPCAGaussian`, with a Gaussian mixture per class.
+
+    Args:
+        rank: The number of kernel components. By default 128.
+        gamma_scale: The RBF kernel's γ is this over the median squared distance between rows. By default 1.
+        per_class: Whether each class gets a subspace of its own, which multiplies the cost by their number.
+        max_components: The most components in a mixture. They are added for as long as the BIC falls.
+    """
 
     name = "kpca_mixture"
 

@@ -13,7 +13,11 @@ from .parts.linear import Residual
 
 
 class ViM(Detector):
-    """`rank` is that of the principal subspace: by default half the directions in which the rows vary."""
+    """α‖the residual of z − u‖ − logsumexp(logits), with u = −W⁺b and α such that both terms are of one size.
+
+    Args:
+        rank: That of the principal subspace. By default half the directions in which the rows vary.
+    """
 
     name = "vim"
     needs = Need.MOMENTS | Need.SAMPLE | Need.HEAD

@@ -19,7 +19,7 @@ from ..scoring.table import ScoreTable, TableWriter
 from ..statistics.sample import Sample, hash_keys
 
 SAMPLE_ROWS = 10_000
-# A prediction computes the scores that are only logged for so many rows or positions, and then for one batch in so many.
+# A prediction computes the scores that are only logged for so many rows or positions, then for one batch in so many.
 _ROWS_IN_FULL, _BATCHES_APART = 512, 32
 _THUMBNAIL = 64
 
