@@ -35,7 +35,8 @@ columns = (columns - columns.mean(0)) / columns.std(0)
 train, validation, new = random_split(TensorDataset(columns, torch.tensor(table.target)), [400, 164, 5])
 
 model = Diagnosis()
-trainer = L.Trainer(max_epochs=10, devices=1, callbacks=[OODMonitorCallback(explain=True)], logger=False)
+monitor = OODMonitorCallback(explain=True, false_alarm_rate=0.02)
+trainer = L.Trainer(max_epochs=10, devices=1, callbacks=[monitor], logger=False)
 trainer.fit(model, DataLoader(train, 32, shuffle=True), DataLoader(validation, 256))
 
 rows, faults = columns[new.indices], ["as measured", "as measured"]

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import lightning as L
+import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -14,6 +15,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from lightning_ood import OODMonitorCallback
 
 ROOT = Path(__file__).parent.parent
+needs_onnx_export = pytest.mark.skipif(torch.__version__ < "2.9", reason="older torch cannot export a guard")
 
 
 def blobs(rows, seed=0, width=8, classes=3, shift=0.0):

@@ -21,6 +21,7 @@ from tests.kit import (
     fitted,
     images,
     loader,
+    needs_onnx_export,
     predicted,
     sentences,
     text_batches,
@@ -94,6 +95,7 @@ def check_onnx(guard, example, batches, expected):
     return found
 
 
+@needs_onnx_export
 def test_onnx_of_a_cnn():
     trainer, model, monitor = on_images()
     batches = [images(1)[0], images(5, (3, 14, 9))[0], images(30)[0] * torch.linspace(1, 2, 30)[:, None, None, None]]
@@ -104,6 +106,7 @@ def test_onnx_of_a_cnn():
     assert 1 < found["is_ood"].sum() < 30
 
 
+@needs_onnx_export
 def test_onnx_of_a_padded_text_model():
     trainer, model, monitor = fitted(TextClassifier(tiny_bert()), text_batches(200), text_batches(100))
     example, *batches = (
@@ -115,6 +118,7 @@ def test_onnx_of_a_padded_text_model():
     assert check_onnx(guard, example, batches, trainer.predict(model, as_loader(batches)))["is_ood"][2]
 
 
+@needs_onnx_export
 def test_onnx_with_token_flags():
     train, validation = (loader(sentences(rows), torch.arange(rows) % 3) for rows in (200, 150))
     trainer, model, monitor = fitted(
@@ -128,6 +132,7 @@ def test_onnx_with_token_flags():
     assert found[1][(ids > 0).numpy()].std() > 0.1
 
 
+@needs_onnx_export
 def test_onnx_of_every_detector_without_extra_passes():
     names = [
         name
@@ -179,6 +184,7 @@ def test_a_cast_guard_keeps_its_scorer_in_float32():
     assert (prediction.dtype, result.score.dtype, result.is_ood.tolist()) == (torch.bfloat16, torch.float32, [True] * 2)
 
 
+@needs_onnx_export
 def test_onnx_inputs_may_be_named_like_operations():
     class TwoInputs(Classifier):
         def forward(self, cat, relu):

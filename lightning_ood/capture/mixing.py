@@ -16,7 +16,7 @@ def kinds_for(x: Tensor, is_sequence: bool) -> list[str]:
     """Name the kinds of outlier that can be made of such input. Tokens and padded sequences are only spliced."""
     axes = [] if is_sequence else _ordered_axes(x)
     square = len(axes) == 2 and x.shape[axes[0]] <= 2 * x.shape[axes[1]]
-    return ["spliced", *["rolled", "blurred"] * bool(axes), *["transposed"] * square]
+    return ["spliced", "transposed" if square else "rolled", "blurred"] if axes else ["spliced"]
 
 
 def spliced_sequences(x: Tensor, partners: Tensor, mask: Tensor | None, axis: int) -> Tensor:

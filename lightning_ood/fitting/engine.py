@@ -36,7 +36,8 @@ from .validation import Validated, calibrate_stored, cleanest, profile_of, valid
 MIN_FIT_ROWS, MAX_FIT_ROWS = 10_000, 60_000
 MIN_ROWS_TO_HALVE = 60
 # AUROCs at which training rows count as unlike the validation rows. Any two sources of real data differ a little.
-UNLIKE_IF_RANDOM, UNLIKE = 0.6, 0.7
+# A tagger is watched only at its head, where the rows that it has learned by heart stand out in any case.
+UNLIKE_IF_RANDOM, UNLIKE, UNLIKE_AT_HEAD = 0.6, 0.7, 0.97
 
 
 @dataclass
@@ -102,7 +103,8 @@ def fit_scorer(backend: Backend, settings: Settings, probe: Probe, data: FitData
         stored.notes = [_rows_note(stored.scorer.samples, sources, description)]
         validated = validate(backend, settings, stored, data.validation[0]) if data.validation else None
         auroc = ranks.share(unlikeness(trained, validated.profile)) if validated and not data.trusted else 0.5
-        if validated is None or auroc < (UNLIKE_IF_RANDOM if random else UNLIKE):
+        limit = UNLIKE_AT_HEAD if all(layer.axes == 1 for layer in probe.layers) else UNLIKE
+        if validated is None or auroc < (UNLIKE_IF_RANDOM if random else limit):
             break
         data.rejected.append(f"they are unlike the validation rows, as under augmentation (AUROC {auroc:.2f})")
     else:

@@ -20,7 +20,7 @@ from .backend import Backend
 from .passes import Embedded, run_items
 from .sources import Item, Source
 
-ROWS_PER_KIND = 320
+ROWS_PER_KIND = 256
 GROUP_OF = {"spliced": "semantic", "rolled": "semantic", "transposed": "semantic", "blurred": "appearance"}
 
 

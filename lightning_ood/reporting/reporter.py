@@ -91,10 +91,12 @@ class Reporter:
             metrics = {"flag_rate": flagged / rows, "drift_alarm": float(bool(drift))} | flag_rates(scorer, totals)
             if drift:
                 metrics["drift_row"] = float(min(drift))
+                few = flagged / rows < 2 * scorer.rate
                 self._lines.append(
                     f"OOD drift alarm: by row {min(drift)} of {rows}, the scores had run higher than the calibration "
-                    "rows' for longer than chance allows. That can happen while few rows pass the threshold, or in "
-                    f"one stretch of sorted data; {flagged / rows:.1%} of all rows were flagged."
+                    f"rows' for longer than chance allows. {flagged / rows:.1%} of all rows were flagged"
+                    + ": a drift can stay below the threshold, or lie in one stretch of sorted data" * few
+                    + "."
                 )
         self.metrics = {key: value for key, value in self.metrics.items() if not _is_of_one_prediction(self.name, key)}
         self._stream(trainer, "predict/", scorer, totals)

@@ -13,7 +13,7 @@ from ..base.records import Storable
 from .supervised import logistic_weights
 
 SHARPNESS = 2.0  # of the soft maximum, per standard deviation
-MADE_UP_PENALTY, MADE_UP_REACH = 0.1, 30.0  # they only stand in for real outliers, so the weights are held down more
+MADE_UP_PENALTY, MADE_UP_REACH = 0.03, 10.0  # they only stand in for real outliers, so the weights are held down more
 _ABOVE_ROUNDING = 20  # a deviation is at least this many times what rounding alone can do
 
 

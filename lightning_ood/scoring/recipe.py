@@ -11,7 +11,7 @@ from ..statistics import Need
 
 # In standard deviations. A change of appearance is far out when it shows at all, so its group can start from behind,
 # where its noise does not dilute the faint sign of a new class.
-HANDICAPS = {"appearance": 0.5, "far": 2.0, "object": 2.0}
+HANDICAPS = {"appearance": 0.5, "far": 2.5, "object": 2.0}
 # Where nothing is learned: by group, the weight that a score has in the hidden layers together, and in the last one.
 FIXED_WEIGHTS: dict[str, dict[str, tuple[float, float]]] = {
     "semantic": {
@@ -23,7 +23,7 @@ FIXED_WEIGHTS: dict[str, dict[str, tuple[float, float]]] = {
     },
     "appearance": {"distance": (0.5, 0), "scaled_distance": (1, 0), "layout": (0.5, 0)},
 }
-HEAD_START = {"angle": 0.3, "margin": 0.15}  # added to the learned weights of the group for new classes
+HEAD_START = {"angle": 0.15, "margin": 0.15}  # added to the learned weights of the group for new classes
 _LOGGED_VALUES = 2**22  # where the squares of the layers' widths add up to more, the logged residuals are kept small
 
 

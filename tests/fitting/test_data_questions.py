@@ -6,7 +6,7 @@ from torch.utils import data
 from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_ood import OODMonitorCallback
-from tests.kit import Classifier, blob_loader, blobs, fitted, flagged, loader, trainer_with
+from tests.kit import Classifier, Tagger, blob_loader, blobs, fitted, flagged, loader, tagged, trainer_with
 
 
 def noisy(x):
@@ -52,6 +52,13 @@ def test_augmented_training_rows_do_not_hide_what_looks_like_the_augmentation(tr
     assert said in capsys.readouterr().out
     assert flagged(trainer, model, blob_loader(1000, 2)) < 0.09
     assert flagged(trainer, model, loader(noisy(blobs(300, 3)[0]))) > 0.9
+
+
+def test_a_word_that_only_validation_has_is_not_taken_for_augmentation():
+    (known, tags), (ids, others) = tagged(400), tagged(400)
+    ids = ids.clamp_max(18).where((torch.rand(ids.shape) > 0.25) | (ids == 0), 19)
+    monitor = fitted(Classifier(Tagger()), loader(known.clamp_max(18), tags), loader(ids, others))[2]
+    assert monitor.metrics["ood/fit/samples"] == 400
 
 
 def test_rows_that_the_user_chose_are_taken_as_they_are():
