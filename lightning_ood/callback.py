@@ -172,7 +172,9 @@ class OODMonitorCallback(_Callback):
         run_standalone(trainer, model, work, datamodule)
 
     def calibrate(self, trainer: Trainer, model: LightningModule, dataloader: Any) -> None:
-        """Calibrate anew, as any other scorer will be that this monitor uses later. Save a checkpoint to keep it.
+        """Calibrate on other rows. Save a checkpoint afterwards to keep the result.
+
+        A scorer that this monitor later takes from a checkpoint is calibrated on the same rows.
 
         Args:
             trainer: Gives the device, the precision and the processes.

@@ -39,7 +39,7 @@ class OODGuard(nn.Module):
         false_alarm_rate: In place of the stored one.
         explain: Whether results carry `ood_reason` and `ood_attribution`. By default, as the scorer was fitted.
         mask_fn: If the fit used one. It gets the keyword inputs as a dict, else the one input, else their tuple.
-        group_fn: If the fit used a function. It gets the same. Without it, pass `ood_groups=` to each call.
+        group_fn: To find each row's group in those same inputs. If it is not among them, call with `ood_groups=`.
         layers: The dict with the fit's pooling functions, if it had any.
     """
 
@@ -166,7 +166,7 @@ class OODGuard(nn.Module):
         self.scorer.false_alarm_rate = rate
 
     def forward(self, *args: Any, ood_groups: Any = None, **kwargs: Any) -> tuple[Any, OODResult]:
-        """Call the model with these inputs. `ood_groups` has each row's group, in place of what `group_fn` gives."""
+        """Call the model with these inputs. `ood_groups` has each row's group, or one for all rows."""
         if not torch.compiler.is_compiling() and self._watch.disturbed:
             self._check_weights()
         batch = kwargs if not args else args[0] if len(args) == 1 and not kwargs else (*args, *kwargs.values())

@@ -134,7 +134,8 @@ class OODScorer(nn.Module):
         """Flag rows. A monitor's scorer that was calibrated with a `group_fn` function needs their `groups`."""
         scorer = self._scorer
         scores = scorer.detectors(_detached(features), mask)
-        if groups is not None:
+        if groups is not None and scorer.groups is not None:
+            scorer.groups.check(groups)
             groups = group_ids(groups, len(scores.rows), scores.rows.device)
         return scorer(scores, scorer.by_key(scores.rows), groups)
 

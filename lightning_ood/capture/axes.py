@@ -16,7 +16,7 @@ def batch_axis(network: Network, call: Call, side: Side) -> int | None:
     if seen is None or len(seen.shape) < 2:
         return None
     if seen.packed or not (trace.time_major_modules and len(seen.shape) == 3 and seen.shape[1] == size):
-        return 0 if seen.shape[0] == size else None
+        return 0 if seen.shape[0] in (size, size * abs(network.parts)) else None
     if seen.shape[0] != size:
         return 1
     # As many steps as samples: go by the sequence module that this tensor is not transposed from.

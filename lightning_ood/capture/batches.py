@@ -49,7 +49,7 @@ def find(value: Any, path: Path) -> Any:
 
 
 def describe_path(path: Path) -> str:
-    return "batch" + "".join(f"[{key!r}]" for key in path)
+    return "batch" + "".join(f"[{key!r}]" for key in path if not str(key).startswith("_"))
 
 
 def main_tensor(value: Any) -> Tensor | PackedSequence | None:

@@ -107,6 +107,9 @@ def _add_mask(plan: Plan, network: Network, functions: Functions, automatic: boo
     plan.mask = MaskSource("function") if functions.mask_fn else infer_mask(network)
     if plan.mask is None:
         return
+    if automatic and any(not tap.parts for tap in plan.taps):  # the mean over the parts would count the padded ones
+        plan.taps = [tap for tap in plan.taps if not tap.parts or tap.name == plan.attribution]
+        sequences = [tap for tap in sequences if tap in plan.taps]
     text = any(isinstance(call.module, nn.Embedding) for call in network.calls)
     masks = [call for call in network.trace.calls if call.name == plan.mask.module]
     calls = {(call.name, call.number): call for call in network.trace.calls}

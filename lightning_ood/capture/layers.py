@@ -101,6 +101,8 @@ def make_tap(network: Network, call: Call, side: Side, pooling: str | None) -> T
         pooling = "none"
     tap = Tap(name, call.name, side, pooling or "mean", list(seen.shape), batch, channel, call=call.number)
     tap.repeats = network.trace.counts[call.name] > call.number + 1
+    if seen.shape[batch] != network.rows:
+        tap.parts = 1 if network.parts > 0 else -1
     return tap
 
 

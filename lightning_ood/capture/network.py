@@ -25,6 +25,7 @@ class Network:
     rows: int  # of its activations: the batch's samples, times their views if those are stacked
     views: int = 1  # negative if each sample's views are next to each other, not one view after the other
     time_major: bool = False
+    parts: int = 0  # of each sample, such as frames, that early layers get as rows of their own; signed like `views`
     others: list[Call] = field(default_factory=list)  # served layers that read inputs which this pass does not
 
     @cached_property
@@ -153,10 +154,14 @@ def _network(
     if not any(_has_rows(trace, call, rows) for call in layers):
         stacked = [call for call in layers if rows and call.input and call.input.shape[0] % rows == 0]
         views = _stacked_views(model, trace, step, stacked[-1], rows) if stacked else 0
-    layers = [call for call in layers if views and _has_rows(trace, call, rows * abs(views))]
+    early, layers = layers, [call for call in layers if views and _has_rows(trace, call, rows * abs(views))]
     if not layers:
         return None
     network = Network(name, trace, _head(model, layers, validation), rows * abs(views), views, time_major)
+    shapes = [(call, call.input.shape[0]) for call in early if call in network.calls and call.input]
+    folded = [call for call, size in shapes if size > rows and size % rows == 0 and not _has_rows(trace, call, rows)]
+    if folded and views == 1 and sizes(trace.batch)[:1] == [rows]:
+        network.parts = _stacked_views(model, trace, step, folded[-1], rows)
     covered = network.head.input.origins  # type: ignore[union-attr]
     network.others = [call for call in layers if call.input and call.input.origins.isdisjoint(covered) and covered]
     return network

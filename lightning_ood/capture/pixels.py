@@ -43,9 +43,10 @@ def pixel_taps(network: Network, axes: int) -> list[Tap]:
     return [*levels, *pixels]
 
 
-def smoothing_radius(size: list[int]) -> list[int]:
+def smoothing_radius(tap: Tap, size: list[int]) -> list[int]:
     """Return, in cells of a grid of this size, how far distances are averaged: an object covers several."""
-    return [math.ceil(side / 32) for side in size]
+    parts = 32 if tap.name.endswith(PIXELS) else 10 if tap.name.endswith(ATTRIBUTION) and len(size) > 1 else 0
+    return [math.ceil(side / parts) for side in size] if parts else []
 
 
 def attribution_tap(network: Network, taps: list[Tap]) -> Tap | None:

@@ -39,6 +39,7 @@ class Tap:
     repeats: bool = False  # whether the fitted step calls the module again after that
     mask_call: int = 0  # which call of the mask's module gives its mask
     constants: dict[str, Any] = field(default_factory=dict)  # of its pooling
+    parts: int = 0  # not 0 if each sample has several rows, such as frames; negative if those are next to each other
 
 
 @dataclass

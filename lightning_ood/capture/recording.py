@@ -113,6 +113,9 @@ class Recording:
             tap, x = self.waiting.pop()
             self.features[tap.name] = self._pooled(tap, x)
         views = abs(plan.views)
+        for tap in taps:
+            if tap.parts and tap.name in self.features:
+                self.features[tap.name] = _averaged(self.features[tap.name], tap.parts, sizes(batch)[0])
         allowed = [] if torch.compiler.is_compiling() else [views * size for size in sizes(batch, plan.time_major)]
         for tap in taps:
             times = self.fired.get(tap.name, 0)
@@ -132,9 +135,8 @@ class Recording:
             first = features[taps[0].name]
             features[taps[0].name] = first + self.poison.reshape(-1, *[1] * (first.ndim - 1))
         if views > 1:
-            shape, axis = ((views, -1), 0) if plan.views > 0 else ((-1, views), 1)
-            features = {name: z.unflatten(0, shape).mean(axis) for name, z in features.items()}
-            mask = None if mask is None else mask.unflatten(0, shape).any(axis)
+            features = {name: _averaged(z, plan.views, z.shape[0] // views) for name, z in features.items()}
+            mask = None if mask is None else _averaged(mask.float(), plan.views, mask.shape[0] // views) > 0
         return Embeddings(features, mask, self.precision, self.size)
 
     def _mask(self, features: dict[str, Tensor], taps: list[Tap]) -> Tensor | None:
@@ -152,6 +154,13 @@ class Recording:
             if features[name].shape[1] != mask.shape[1]:
                 features[name] = nn.functional.pad(features[name], (0, 0, 0, mask.shape[1] - features[name].shape[1]))
         return to_device(mask, device)
+
+
+def _averaged(z: Tensor, order: int, rows: int) -> Tensor:
+    """Return the mean of each sample's views or parts, which lie next to each other if `order` is negative."""
+    if z.shape[0] % rows:
+        return z
+    return z.unflatten(0, (-1, rows)).mean(0) if order > 0 else z.unflatten(0, (rows, -1)).mean(1)
 
 
 def _dense(value: Any, tap: Tap) -> tuple[Tensor, Tensor | None]:

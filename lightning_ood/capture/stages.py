@@ -39,6 +39,7 @@ def automatic_taps(network: Network, per_token: bool) -> list[Tap]:
     # layer's input has not. A shortcut reads a tensor that an earlier layer has read, and is passed over.
     readers = {call.input.first_seen: call for call in reversed(weighted) if call.input}
     places += [(call, "input") for call in weighted if call in readers.values()][-1:]
+    places += _on_other_inputs(network, places)
 
     taps = {last[0].seen(last[1]).first_seen: last_tap}  # type: ignore[union-attr]
     for call, side in [*places, *_other_inputs(network, weighted, places)]:
@@ -47,6 +48,19 @@ def automatic_taps(network: Network, per_token: bool) -> list[Tap]:
                 tap.name += f"#{tap.call + 1}"
             taps.setdefault(call.seen(side).first_seen, tap)  # type: ignore[union-attr]
     return [*list(taps.values())[1:], last_tap]
+
+
+def _on_other_inputs(network: Network, places: list[tuple[Call, Side]]) -> list[tuple[Call, Side]]:
+    """Return the same places in a second run of a shared encoder, on the other half of a pair."""
+    found: list[tuple[Call, Side]] = []
+    for call, side in places:
+        own = call.seen(side).origins  # type: ignore[union-attr]
+        for other in network.trace.calls:
+            seen = other.seen(side) if other.name == call.name else None
+            if seen and own and seen.origins and seen.origins.isdisjoint(own) and seen.origins <= network.inputs:
+                found.append((other, side))
+                break
+    return found
 
 
 def _other_inputs(network: Network, weighted: list[Call], places: list[tuple[Call, Side]]) -> list[tuple[Call, Side]]:

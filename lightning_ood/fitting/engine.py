@@ -204,7 +204,7 @@ def _fit_detectors(
     with learning(backend.device):
         scorer, *explaining = (_merged_and_finished(ranks, one, tune) for one in statistics)
         for other in explaining:
-            scorer.explainer = Explainer(*other.detectors.assignments[0][:2])
+            scorer.explainer = Explainer(*other.detectors.assignments[0][:2], other.detectors.cached_layers[0].radius)
         profile = writer.finish(ranks)
     assert profile
     return scorer, profile

@@ -51,6 +51,10 @@ def made_up_scores(
         entering[0].ndim != 3 or (example.mask is not None and example.mask.shape[1] != entering[0].shape[axis])
     ):
         return {}
+    # Layers on another input, such as a second tower, would seem to see nothing, and lose their weight.
+    moved = extractor.embed(step, backend.ready(plan, cloned(source.examples(ranks)[0])), nudge=lambda x: x / 2 + 1)
+    if ranks.share(any(torch.equal(z, moved.features[name]) for name, z in example.features.items())):
+        return {}
     kinds = ranks.share(kinds_for(entering[0], is_sequence))
     tables: dict[str, list[ScoreTable]] = defaultdict(list)
     writers = {group: TableWriter(tables[group].append) for group in map(GROUP_OF.__getitem__, kinds)}
@@ -69,7 +73,7 @@ def made_up_scores(
             outliers = extractor.embed(step, cloned(found.batch), nudge=change)
             writers[GROUP_OF[kind]].add(scorer.detectors(outliers.features), found.indices)
 
-    run_items(backend, plan, source, *_items(backend, source, rows), "OOD weights", embed, take)
+    run_items(backend, plan, source, *_items(backend, source, rows), "OOD made-up outliers", embed, take)
     scores, chosen = {}, torch.cat([rows.indices[:0], *paired])
     for group, writer in writers.items():
         writer.flush()

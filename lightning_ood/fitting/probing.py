@@ -8,7 +8,7 @@ from torch import nn
 from ..capture.batches import cloned
 from ..capture.inference import infer_plan
 from ..capture.labels import read_labels
-from ..capture.pixels import PIXELS, smoothing_radius
+from ..capture.pixels import smoothing_radius
 from ..capture.plan import Plan, modules_by_name
 from ..capture.rollback import rolled_back
 from ..capture.weights import is_sharded, weight_and_bias
@@ -85,7 +85,7 @@ def _probe(backend: Backend, settings: Settings, batches: list[Any]) -> Probe:
     layers = {}
     for tap in plan.taps:
         size = list(embeddings.features[tap.name].shape[1:-1])
-        radius = smoothing_radius(size) if tap.name.endswith(PIXELS) else []
+        radius = smoothing_radius(tap, size)
         classes, feeds_head = labels is not None and (labels.ndim == 1 or bool(size)), tap.name == plan.head_layer
         layers[tap.name] = Layer(tap.name, tap.width, len(size), radius, classes, feeds_head, plan.multi_label)
     attribution = layers.pop(plan.attribution or "", None)

@@ -51,9 +51,9 @@ def rows_text(stored: StoredScorer) -> str:
             lines.append(f"group {name}: {few if rows < rows_needed(scorer.rate) else _promise(rows, scorer.rate)}")
         lines.append(f"calibration: {len(scorer.rows.fused)} rows in {len(sizes)} groups")
     if scorer.rows is not None and scorer.detectors.centres:
-        lines.append(f"weights: {scorer.rows.fusion.learned_from or 'fixed'}")
+        lines.append(f"mix of scores: {scorer.rows.fusion.learned_from or 'the fixed one'}")
     if stored.conditions.harmful_precisions:
-        lines.append(f"needs a fit of its own to serve in: {', '.join(stored.conditions.harmful_precisions)}")
+        lines.append(f"should you ever serve in {' or '.join(stored.conditions.harmful_precisions)}, fit in that too")
     return "\n".join(["OOD scorer", *(f"  {printable(line)}" for line in lines)])
 
 

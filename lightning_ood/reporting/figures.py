@@ -25,7 +25,7 @@ _STYLE: Any = {
     "axes.spines.right": False,
     "font.size": 9,
 }
-_INLIERS, _PREDICTED = "#555555", "#0b3d91"
+_INLIERS, _PREDICTED = "#888888", "#111111"
 
 
 def figures_of(scorer: FittedScorer, comparison: Comparison) -> dict[str, Figure]:
@@ -36,7 +36,7 @@ def figures_of(scorer: FittedScorer, comparison: Comparison) -> dict[str, Figure
         if comparison.inliers is not None and np.isfinite(comparison.inliers).any():
             figures["scores"] = _distributions(comparison, scorer)
         if comparison.outliers:
-            figures["curves"] = _curves(comparison)
+            figures["curves"] = _curves(comparison, scorer.rate)
         if comparison.metrics:
             figures["auroc"] = _heat_maps(comparison, scorer)
         if scorer.detectors.summary:
@@ -116,15 +116,16 @@ def _distributions(comparison: Comparison, scorer: FittedScorer) -> Figure:
         for value in centre + scale * np.sinh(np.linspace(edges[3], edges[-3], 7))
     ]
     axis.set_xticks(squeezed(ticks), [f"{tick:g}" for tick in ticks])
-    axis.set_yticks(0.3 - np.arange(len(ridges)), [_label(name) for name, _ in ridges])
-    axis.set(xlim=edges[[0, -1]], xlabel="fused OOD score (the axis is compressed far from the inliers)")
-    axis.set_title(f"Scores, and the threshold of {threshold:.3g} for {100 * rate:g}% false alarms")
+    axis.set_yticks(0.3 - np.arange(len(ridges)), [f"{_label(name)} ({len(one):,})" for name, one in ridges])
+    axis.set(xlim=edges[[0, -1]], xlabel="fused OOD score (the axis is compressed far from the normal rows)")
+    note = "\nof all groups together. The flags use each group's own." if scorer.groups else ""
+    axis.set_title(f"Scores, and the threshold of {threshold:.3g} for {100 * rate:g}% false alarms{note}")
     axis.spines.left.set_visible(False)
     axis.tick_params(left=False)
     return figure
 
 
-def _curves(comparison: Comparison) -> Figure:
+def _curves(comparison: Comparison, rate: float) -> Figure:
     assert comparison.inliers is not None
     figure, (roc, precision_recall) = _grid(2, 2, 3.5, 3.2, margin=2.6)
     lines, labels = [], []
@@ -140,9 +141,9 @@ def _curves(comparison: Comparison) -> Figure:
             f"{comparison.metrics[name]['auroc']:.3f}  {comparison.metrics[name]['aupr']:.3f}  {_label(name, 22)}"
         )
     roc.plot([0, 1], [0, 1], color="lightgray", linewidth=1, zorder=0)
-    roc.set(
-        title="ROC", xlabel="share of inliers flagged", ylabel="share of the OOD set flagged", xlim=(0, 1), ylim=(0, 1)
-    )
+    roc.axvline(rate, color="black", linestyle="--", linewidth=0.8)
+    roc.set(title=f"ROC, and the rate of {100 * rate:g}%", xlim=(0, 1), ylim=(0, 1))
+    roc.set(xlabel=f"share of {comparison.inliers_are} flagged", ylabel="share of the OOD set flagged")
     precision_recall.set(title="Precision and recall", xlabel="recall", ylabel="precision", xlim=(0, 1), ylim=(0, 1))
     figure.legend(lines, labels, loc="outside right center", title="AUROC, AUPR, set", frameon=False, alignment="left")
     return figure
@@ -176,12 +177,13 @@ def _heat_maps(comparison: Comparison, scorer: FittedScorer) -> Figure:
         axis.set_title(
             _label(name, 18) + (f" (fused {100 * metrics['auroc']:.1f})" if "auroc" in metrics else ""), fontsize=9
         )
-        lowest = place // columns == (len(axes) - 1) // columns
+        lowest = place + columns >= len(axes)
         axis.set_xticks(range(len(detectors)), [_label(one) * lowest for one in detectors], rotation=40, ha="right")
         axis.set_yticks(range(len(layers)), [_label(layer) for layer in layers])
         axis.tick_params(length=0)
         axis.spines[:].set_visible(False)
-    figure.suptitle("AUROC of each single score" + "; the framed ones are fused" * bool(fused), fontsize=10)
+    framed = "; the framed ones have a weight in the fused score" * bool(fused)
+    figure.suptitle(f"AUROC of each single score, against the {comparison.inliers_are}{framed}", fontsize=10)
     figure.colorbar(image, ax=axes, label="AUROC in % (50 is chance)", fraction=0.05, aspect=30)
     return figure
 
@@ -215,7 +217,7 @@ def _explained_variance(scorer: FittedScorer) -> Figure:
     return figure
 
 
-def thumbnails(rows: Sequence[AnomalousRow], overlays: bool = False) -> Figure:
+def thumbnails(rows: Sequence[AnomalousRow], source: str, overlays: bool = False) -> Figure:
     """With `overlays`, each image is grey under its pixel scores or heat map, on one scale for all."""
     explained = any(row.reason for row in rows)
     figure, axes = _grid(
@@ -234,4 +236,5 @@ def thumbnails(rows: Sequence[AnomalousRow], overlays: bool = False) -> Figure:
             f"index {row.row}{', ' if explained or overlays else chr(10)}p = {row.p_value:.2g}{reason}", fontsize=8
         )
         axis.set_axis_off()
+    figure.suptitle(f"The highest-scoring {source}" + ". Red marks their most unusual regions." * overlays, fontsize=10)
     return figure

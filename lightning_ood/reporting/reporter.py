@@ -144,9 +144,10 @@ class Reporter:
             if pictures:
                 from .figures import thumbnails
 
-                sink.figure(f"{prefix}most_anomalous_images", thumbnails(pictures))
+                source = "rows that were predicted on" if prefix else "test rows"
+                sink.figure(f"{prefix}most_anomalous_images", thumbnails(pictures, source))
                 if pictures[0].overlay is not None:
-                    sink.figure(f"{prefix}overlays", thumbnails(pictures, overlays=True))
+                    sink.figure(f"{prefix}overlays", thumbnails(pictures, source, overlays=True))
 
     def _comparison(self, trainer: Trainer, prefix: str, scorer: FittedScorer, comparison: Comparison) -> list[str]:
         """Log the table and the figures. Returns lines for the console."""

@@ -62,16 +62,18 @@ class BatchScorer:
             single = scorer.by_key(scores.rows, None if whole else scorer.calibration().fusion.columns)
         else:
             single = LazyScores(lambda: scorer.by_key(scorer.detectors(embeddings.features, embeddings.mask).rows))
-        result = scorer.forward(scores, single, self.groups(batch, scores, groups))
+        result = scorer.forward(scores, single, self.groups(batch, scores, groups, serving=True))
         return scorer.explained(result, scores, own, batch) if self.explains else result, scores
 
-    def groups(self, batch: Any, scores: Scores, given: Any = None) -> Tensor | None:
+    def groups(self, batch: Any, scores: Scores, given: Any = None, serving: bool = False) -> Tensor | None:
         group_fn = self.functions.group_fn
         by_class = group_fn == "class" or (self.scorer.groups is not None and self.scorer.groups.by_class)
         if by_class and scores.logits is not None:
             return scores.logits.argmax(1)
         if given is None and callable(group_fn):
             given = group_fn(batch)
+        if serving and given is not None and self.scorer.groups is not None:
+            self.scorer.groups.check(given)
         return None if given is None else group_ids(given, scores.rows.shape[0], scores.rows.device, self.group_names)
 
     def _scores(self, step: Step, batch: Any, embeddings: Embeddings, fused_only: bool) -> tuple[Scores, Embeddings]:

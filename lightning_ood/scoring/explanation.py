@@ -1,6 +1,7 @@
 """Why a row was flagged, in plain words, and where in the input."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from .positions import are_pixels, smoothed
 # What each group of the fused score stands for.
 WORDS = {
     "semantic": "a new class: it fits none of the known ones",
+    "content": "new content: its features do not go together as in the training data",
     "appearance": "a new appearance: its low-level features are unlike the training data's",
     "far": "unfamiliar throughout: it is far from the training data in every layer",
     "object": "a foreign object: one region is unlike any in the training data",
@@ -29,10 +31,10 @@ WORDS = {
 class Explainer(Storable, record="explainer"):
     """Attributes by a detector on the columns of a flat input, or on the positions of an early layer."""
 
-    def __init__(self, layer: str, detector: Detector) -> None:
+    def __init__(self, layer: str, detector: Detector, radius: Sequence[int]) -> None:
         super().__init__()
         self.layer, self.detector = layer, detector
-        self.window = 0.1  # the radius over which a heat map is smoothed, as a share of its side
+        self.radius = list(radius)  # over which a heat map is smoothed
         self.telling = 4.0  # a column that adds less to the distance is not named
 
     def forward(self, embeddings: Embeddings, batch: Any) -> tuple[Tensor, Tensor | None]:
@@ -51,9 +53,8 @@ class Explainer(Storable, record="explainer"):
             found = found.where(mask, 0) if mask is not None and mask.shape == found.shape else found
             signals = [x for x in inputs[:1] if x.ndim == 3 and found.shape[1] not in x.shape[1:]]  # after a stride
             return resized(found[:, None], signals[0].shape[2:])[:, 0] if signals else found, None
-        radius = [math.ceil(self.window * side) for side in found.shape[1:]]
         found = found - found.mean(list(range(1, found.ndim)), keepdim=True)
-        found = smoothed(smoothed(found, radius, True), radius, True).clamp_min(0)
+        found = smoothed(smoothed(found, self.radius, True), self.radius, True).clamp_min(0)
         for x in (x for x in inputs if x.ndim == z.ndim):
             size = x.shape[2:] if x.shape[1] <= x.shape[-1] else x.shape[1:-1]
             return resized(found[:, None], size)[:, 0], None

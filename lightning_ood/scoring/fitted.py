@@ -93,7 +93,9 @@ class FittedScorer(Storable, record="scorer"):
         fusion = self.calibration().fusion
         leading = fusion.shares(scores.rows, None if mask is None else mask.flatten(1).sum(1)).argmax(1)
         telling = self.explainer.telling if self.explainer else 0.0
-        texts = reasons(fusion.groups, leading, result.score, result.is_ood, attribution, gaps, telling)
+        classifies = any(key.endswith(("/angle", "/gen")) for key in self.detectors.keys)
+        kinds = ["content" if group == "semantic" and not classifies else group for group in fusion.groups]
+        texts = reasons(kinds, leading, result.score, result.is_ood, attribution, gaps, telling)
         return result._replace(ood_reason=texts, ood_attribution=attribution)
 
     def _p_values(self, fused: Tensor, groups: Tensor | None) -> Tensor:
@@ -101,7 +103,10 @@ class FittedScorer(Storable, record="scorer"):
         if self.groups is None:
             return pooled
         if groups is None:
-            raise ValueError("This scorer was calibrated with group_fn, and needs each row's group. Pass it again.")
+            raise ValueError(
+                "This scorer was calibrated with group_fn, and needs each row's group. Give a monitor the same "
+                "group_fn, and call a guard with ood_groups=…."
+            )
         return self.groups(groups, fused, pooled, self.rate)
 
     def judged(self, table: ScoreTable) -> ScoreTable:

@@ -119,7 +119,7 @@ class Fusion(Storable, record="fusion"):
             largest = groups.amax(-1)  # taken out by hand: not every runtime's logsumexp is safe from overflow
             fused = largest + (groups - largest[..., None]).exp().sum(-1).log()
         else:
-            fused = reduce(torch.logaddexp, groups.unbind(-1))
+            fused = reduce(torch.logaddexp, groups.unbind(-1)) if len(self.groups) < 4 else groups.logsumexp(-1)
         return (fused / self.cached_sharpness).nan_to_num_(torch.inf, torch.inf, torch.inf)
 
     def _sharpened_groups(self, members: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """P-values within groups of rows, such as a predicted class, a site or a device."""
 
 import math
+import warnings
 import zlib
 from collections.abc import Mapping
 from typing import Any
@@ -15,9 +16,15 @@ from .conformal import count_below
 _NAMED = 2**40  # the ids of groups with a name lie past any number that is likely to be one
 
 
+def _names_in(groups: Any) -> set[str]:
+    listed = [] if isinstance(groups, Tensor | int) else [groups] if isinstance(groups, str) else groups
+    return {str(group) for group in listed if isinstance(group, str)}
+
+
 def group_ids(groups: Any, rows: int, device: torch.device, names: dict[str, str] | None = None) -> Tensor:
     """Return an integer for each row's group, which is a whole number or a string. Strings are added to `names`."""
-    if not isinstance(groups, Tensor) and any(isinstance(group, str) for group in groups):
+    groups = [groups] * rows if isinstance(groups, str | int) else groups
+    if _names_in(groups):
         named = {group: _NAMED + zlib.crc32(str(group).encode()) for group in groups}
         if names is not None:
             names |= {str(number): str(group) for group, number in named.items()}
@@ -53,6 +60,21 @@ class GroupCalibration(Storable, record="group_calibration"):
         p_values = (above + 1).float() / (size + 1).float()
         beyond = (above == 0) & ((p_values > rate) | (fused == torch.inf))
         return p_values.minimum(pooled_p_values).where(beyond, p_values)
+
+    def check(self, groups: Any) -> None:
+        """Fail if groups are numbered that were named, or the reverse, and warn of names that calibration never saw."""
+        names = _names_in(groups)
+        if bool(names) != bool(self.names):
+            raise ValueError(
+                f"The scorer was calibrated with groups such as {next(iter(self.sizes()))!r}. Give each row's group in "
+                f"the same form, as a {'string' if self.names else 'whole number'}."
+            )
+        if unknown := sorted(names.difference(self.names.values())):
+            warnings.warn(
+                f"The scorer was not calibrated on the group {unknown[0]!r}, so its rows get the threshold of all "
+                f"groups together. It knows {sorted(self.names.values())[:12]}.",
+                stacklevel=2,
+            )
 
     def sizes(self) -> dict[str, int]:
         """Return the number of calibration rows by the name of each group."""

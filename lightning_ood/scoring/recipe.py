@@ -11,7 +11,7 @@ from ..statistics import Need
 
 # In standard deviations. A change of appearance is far out when it shows at all, so its group can start from behind,
 # where its noise does not dilute the faint sign of a new class.
-HANDICAPS = {"appearance": 0.5, "far": 2.5, "object": 2.0}
+HANDICAPS = {"appearance": 0.5, "far": 1.25, "one layer": 2.0, "object": 2.0}
 # Where nothing is learned: by group, the weight that a score has in the hidden layers together, and in the last one.
 FIXED_WEIGHTS: dict[str, dict[str, tuple[float, float]]] = {
     "semantic": {
@@ -108,6 +108,8 @@ def centre_weights(members: Sequence[tuple[str, str]]) -> list[dict[str, float]]
     for layer, name in members:
         own = {group: weight(layer, name, *fixed[name]) for group, fixed in FIXED_WEIGHTS.items() if name in fixed}
         own = {group: value for group, value in own.items() if value}
+        if name == "distance":  # with nothing learned, any one layer may be the only one that sees an outlier
+            own |= {key_of(layer, name): 1.0} if len(stages) > 1 else {}
         weights.append(own | {"far": float(name == "distance")})
     return weights
 
@@ -115,7 +117,8 @@ def centre_weights(members: Sequence[tuple[str, str]]) -> list[dict[str, float]]
 def row_handicaps(keys: Sequence[str], made_up: Collection[str] | None) -> dict[str, float]:
     """Without classes and without blurred outliers to learn from, plain distance is a full partner."""
     guided = "appearance" in (made_up or ()) or any(key.endswith(("/angle", "/gen")) for key in keys)
-    return HANDICAPS | {"object": 0.0} | ({} if guided else {"far": 0.0})
+    alone = {key: HANDICAPS["one layer"] for key in keys if key.endswith("/distance")}
+    return HANDICAPS | alone | {"object": 0.0} | ({} if guided else {"far": 0.0})
 
 
 def head_start(keys: Sequence[str]) -> list[float]:

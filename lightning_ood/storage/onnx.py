@@ -49,6 +49,8 @@ def export_onnx(
         raise ValueError(
             f"One graph cannot hold the extra passes of {' and '.join(rerunning)}. Fit without them to export."
         )
+    if stored.scorer.groups is not None and stored.scorer.groups.names:
+        raise ValueError("A graph cannot take groups that are strings. Fit with a group_fn that gives whole numbers.")
     keywords = list(example) if isinstance(example, Mapping) else None
     inputs = tuple(example.values() if keywords else [example] if isinstance(example, Tensor) else example)
     if not inputs or not all(isinstance(tensor, Tensor) and tensor.ndim for tensor in inputs):

@@ -6,8 +6,21 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import DataLoader
 
-from lightning_ood import OODMonitorCallback
-from tests.kit import Classifier, blob_loader, blobs, fitted, flagged, layers_of, loader, mlp, predicted, trainer_with
+from lightning_ood import OODGuard, OODMonitorCallback
+from tests.kit import (
+    Classifier,
+    blob_loader,
+    blobs,
+    cnn,
+    fitted,
+    flagged,
+    layers_of,
+    loader,
+    mlp,
+    plan_of,
+    predicted,
+    trainer_with,
+)
 
 
 def assert_useful(model, rows=blob_loader):
@@ -200,3 +213,51 @@ def test_sigmoid_heads_get_a_score_of_their_logits(outputs):
             return F.binary_cross_entropy(self(batch[0]).sigmoid(), F.one_hot(batch[1], 3)[:, :outputs].float())
 
     assert "output" in assert_useful(Sigmoid(mlp(outputs)))
+
+
+@pytest.mark.parametrize("time_first", [False, True])
+def test_frames_that_are_folded_into_the_batch_are_watched(time_first):
+    class Clips(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.frames, self.fc = cnn()[:-1], nn.Linear(1, 3)
+
+        def forward(self, clips):
+            clips = clips.transpose(0, 1) if time_first else clips
+            frames = self.frames(clips.flatten(0, 1)).unflatten(0, clips.shape[:2])
+            return self.fc(frames.mean(1 - time_first)[:, :1].tanh())
+
+    def clips(rows, steps=4):
+        return torch.randn(rows, steps, 3, 10, 10), torch.arange(rows) % 3
+
+    trainer, model, monitor = fitted(Classifier(Clips()), loader(*clips(200)), loader(*clips(100)))
+    assert sum(tap.name.startswith("net.frames") for tap in plan_of(monitor).taps) >= 2
+    x = clips(40)[0]
+    x[::2] *= 3
+    flags = predicted(trainer, model, loader(x), "is_ood")
+    assert flags[::2].all()
+    assert flags[1::2].float().mean() <= 0.2
+    guard = OODGuard.from_monitor(monitor, model)
+    torch.testing.assert_close(guard(x[:1])[1].score, guard(x)[1].score[:1], rtol=1e-3, atol=1e-3)
+    assert guard(3 * clips(5, steps=7)[0])[1].is_ood.all()
+
+
+@pytest.mark.parametrize("validation_rows", [300, 700])
+def test_both_inputs_of_a_shared_encoder_are_watched_alike(validation_rows):
+    class Pairs(Classifier):
+        def predict_step(self, batch, batch_idx=0):
+            return F.pairwise_distance(self.net(batch[0]), self.net(batch[1]))
+
+        def loss(self, batch):
+            return self.predict_step(batch).mean()
+
+        def validation_step(self, batch, batch_idx):
+            self.loss(batch)
+
+    trainer, model, _ = fitted(Pairs(), *(loader(*torch.randn(2, rows, 8)) for rows in (600, validation_rows)))
+    rates = []
+    for side in (0, 1):
+        pairs = torch.randn(2, 300, 8)
+        pairs[side, :, 3] += 7
+        rates.append(float(predicted(trainer, model, loader(*pairs), "is_ood").float().mean()))
+    assert min(rates) > 0.85

@@ -101,7 +101,7 @@ def test_figures_say_what_they_show():
     trainer.predict(model, blob_loader(50, 2))
     figures = monitor.figures()
     labels = [label.get_text() for label in figures["scores"].axes[0].get_yticklabels()]
-    assert labels[:2] == ["calibration rows", "predicted on"]
+    assert labels[:2] == ["calibration rows (100)", "predicted on (50)"]
     assert 1 < len(figures["auroc"].axes[0].patches) < len(monitor.scorer.keys)  # the frames of the fused scores
     with warnings.catch_warnings():
         warnings.simplefilter("error")  # matplotlib warns of each glyph that it lacks

@@ -66,8 +66,9 @@ def test_the_members_and_their_fusion_equal_numpys(width):
     early = {f"early/{name}": 0.5 for name in ("distance", "scaled_distance", "relative_distance")}
     semantic = group(early | {"early/angle": 1, "last/relative_distance": 0.5, "last/angle": 0.25, "output/margin": 1})
     appearance = group({"early/distance": 0.5, "early/scaled_distance": 1}) - 0.5
-    far = group({"early/distance": 1, "last/distance": 1}) - 2
-    np.testing.assert_allclose(result.score, logsumexp(2 * np.stack([semantic, appearance, far]), 0) / 2, atol=0.01)
+    far = group({"early/distance": 1, "last/distance": 1}) - 1.25
+    groups = [semantic, appearance, far, *(group({f"{name}/distance": 1}) - 2 for name in ("early", "last"))]
+    np.testing.assert_allclose(result.score, logsumexp(2 * np.stack(groups), 0) / 2, atol=0.01)
 
 
 def test_logits_that_mean_nothing_lose_their_weight():

@@ -38,15 +38,22 @@ def test_small_and_unknown_groups_are_treated_safely_and_names_may_be_strings(ca
     assert "group south: 9 rows, too few for its own threshold: at most 10%" in capsys.readouterr().out
     x, site = sites([500, 500])
     unknown = torch.randn(500, 8), torch.full((500,), 2)
-    trainer.predict(model, loader(torch.cat([x, unknown[0]]), torch.cat([site, unknown[1]])))
+    with pytest.warns(UserWarning, match="not calibrated on the group 'west'"):
+        trainer.predict(model, loader(torch.cat([x, unknown[0]]), torch.cat([site, unknown[1]])))
     rates = [monitor.metrics[f"ood/predict/group/{name}/flag_rate"] for name in ("north", "south")]
     assert rates[0] < 0.1
     assert rates[1] < 0.3
     assert predicted(trainer, model, loader(*unknown), "is_ood").float().mean() < 0.1
     assert predicted(trainer, model, loader(x + 30, site + 1), "is_ood").all()
     trainer.save_checkpoint("saved.ckpt")
+    guard = OODGuard.from_checkpoint("saved.ckpt", model)
+    assert torch.equal(guard(x[:5], ood_groups="south")[1].p_value, guard(x[:5], ood_groups=["south"] * 5)[1].p_value)
     with pytest.raises(ValueError, match="needs each row's group"):
-        OODGuard.from_checkpoint("saved.ckpt", model)(x)
+        guard(x)
+    with pytest.raises(ValueError, match="as a string"):
+        guard(x, ood_groups=site)
+    with pytest.raises((ValueError, RuntimeError), match=r"groups that are strings|torch 2\.9"):
+        guard.export_onnx("model.onnx", {"x": x, "ood_groups": site})
 
 
 def uneven(rows, seed):
