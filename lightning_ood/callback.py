@@ -22,7 +22,7 @@ from .fitting.engine import FitData
 from .fitting.loaders import check_loader
 from .fitting.settings import Settings
 from .integration import during_training
-from .integration.backend import TrainerBackend, check_trainer, close_ranks, ranks_of
+from .integration.backend import TrainerBackend, check_trainer, forget_ranks, ranks_of
 from .integration.cache import FINISH_LATER, ScorerCache
 from .integration.checkpoints import kept_checkpoints, latest_checkpoints, upload_again
 from .integration.data import Loaders, named_loaders
@@ -319,7 +319,7 @@ class OODMonitorCallback(_Callback):
         with self._never_raising("handing over the results"):
             self._reporter.print(trainer)
             self._hand_over(trainer, pl_module)
-            close_ranks(trainer)
+            forget_ranks(trainer)
 
     @override
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:

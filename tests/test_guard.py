@@ -146,6 +146,7 @@ def test_onnx_of_every_detector_without_extra_passes():
     ][-1]
 
 
+@needs_onnx_export
 def test_detectors_with_extra_passes_are_refused_by_name():
     _, model, monitor = fitted(detectors=["mc_dropout", "knn"])
     with pytest.raises(ValueError, match="extra passes of mc_dropout"):

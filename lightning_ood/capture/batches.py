@@ -12,7 +12,7 @@ Path = list[int | str]
 
 
 def is_sequence(value: Any) -> bool:
-    return isinstance(value, Sequence) and not isinstance(value, str | bytes | PackedSequence)
+    return isinstance(value, Sequence) and not isinstance(value, (str, bytes, PackedSequence))
 
 
 def parts(value: Any) -> list[tuple[Any, Any]]:
@@ -24,12 +24,12 @@ def parts(value: Any) -> list[tuple[Any, Any]]:
     if is_sequence(value):
         return list(enumerate(value))
     # An object that can be moved to a device, such as a batch of graphs, holds tensors.
-    movable = hasattr(type(value), "to") and not isinstance(value, Tensor | PackedSequence | nn.Module)
+    movable = hasattr(type(value), "to") and not isinstance(value, (Tensor, PackedSequence, nn.Module))
     return list(getattr(value, "__dict__", {}).items()) if movable else []
 
 
 def leaves(value: Any) -> Iterator[tuple[Path, Tensor | PackedSequence]]:
-    if isinstance(value, Tensor | PackedSequence):
+    if isinstance(value, (Tensor, PackedSequence)):
         yield [], value
         return
     for key, item in parts(value):

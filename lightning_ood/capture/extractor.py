@@ -163,7 +163,7 @@ class FeatureExtractor:
 
     def _on_entry(self, module: nn.Module, args: tuple, kwargs: dict) -> tuple[tuple, dict] | None:
         recording = self._recording()
-        if not recording or not args or not isinstance(x := args[0], Tensor | PackedSequence):
+        if not recording or not args or not isinstance(x := args[0], (Tensor, PackedSequence)):
             return None
         recording.entries += 1
         if recording.entries > 1:

@@ -66,7 +66,8 @@ def infer_plan(
         _add_logit_map(plan, network, default)
     elif has_logits(network, labels, asked_for=not default):
         _add_logits(plan, network, tokens)
-    if explain and not (tokens or pixels) and (tap := attribution_tap(network, taps)):
+    # A tagger's own layers are late ones, in which an unusual token has spread to its neighbours.
+    if explain and not pixels and (tap := attribution_tap(network, [] if tokens else taps)):
         plan.taps, plan.attribution = [*plan.taps, tap], tap.name
     _add_mask(plan, network, functions, automatic=layers is None)
     _add_entry(plan, network)

@@ -41,7 +41,6 @@ def fit_plain_model(
         probe = probe_sources(backend, settings, data.validation + data.training)
         stored = fit_scorer(backend, settings, probe, data, rate)
         backend.model = model
-    ranks.close()
     if verbose and not ranks.rank:
         show([plan_text(probe.plan), rows_text(stored)])
     return replace(stored, fitted_on=None)

@@ -4,7 +4,7 @@ import io
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
-from functools import cached_property
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -28,6 +28,12 @@ def _unpacked(content: Any) -> Any:
     return torch.load(io.BytesIO(content), map_location="cpu", weights_only=False)
 
 
+@lru_cache(1)
+def _group_beside(world: Any) -> Any:
+    """It lasts as long as the default group. Destroying one right after its last collective can hang in older torch."""
+    return dist.new_group(timeout=PATIENCE)
+
+
 class _Unwind(BaseException):
     """Takes a rank out to the block in which another has failed, past any handlers on the way."""
 
@@ -45,13 +51,9 @@ class Ranks:
         self.rank, self.world = (dist.get_rank(), dist.get_world_size()) if distributed else (0, 1)
         self._depth = 0
 
-    @cached_property
+    @property
     def _group(self) -> Any:
-        return dist.new_group(timeout=PATIENCE)
-
-    def close(self) -> None:
-        if group := vars(self).pop("_group", None):
-            dist.destroy_process_group(group)
+        return _group_beside(dist.group.WORLD)
 
     @contextmanager
     def together(self) -> Iterator[None]:

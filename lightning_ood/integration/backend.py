@@ -38,8 +38,8 @@ def ranks_of(trainer: Trainer) -> Ranks:
     return vars(trainer).setdefault("_ood_ranks", Ranks(trainer.world_size > 1))
 
 
-def close_ranks(trainer: Trainer) -> None:
-    vars(trainer).pop("_ood_ranks", Ranks(False)).close()
+def forget_ranks(trainer: Trainer) -> None:
+    vars(trainer).pop("_ood_ranks", None)
 
 
 class TrainerBackend(Backend):

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from lightning.pytorch import LightningDataModule, LightningModule, Trainer
 
-from .backend import check_trainer, close_ranks
+from .backend import check_trainer, forget_ranks
 from .internals import connect, lightning_name
 
 
@@ -38,7 +38,7 @@ def _connected(
     connect(trainer, module, datamodule)
     check_trainer(trainer)
     work(trainer, module)
-    close_ranks(trainer)
+    forget_ranks(trainer)
     for logger in trainer.loggers:
         logger.save()
 

@@ -82,7 +82,7 @@ class FittedScorer(Storable, record="scorer"):
         return resized(fused[:, None], scores.size or fused.shape[1:])[:, 0].nan_to_num(torch.inf, torch.inf)
 
     def explained(self, result: OODResult, scores: Scores, embeddings: Embeddings, batch: Any) -> OODResult:
-        """Add the attribution and the reasons. A model with tokens or pixels has their fused scores as attribution."""
+        """Add the attribution and the reasons. Without an explainer, the fused scores of the positions serve."""
         attribution, gaps, mask = result.pixel_score, None, scores.mask
         if self.explainer is not None:
             attribution, gaps = self.explainer(embeddings, batch)

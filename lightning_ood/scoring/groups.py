@@ -17,13 +17,13 @@ _NAMED = 2**40  # the ids of groups with a name lie past any number that is like
 
 
 def _names_in(groups: Any) -> set[str]:
-    listed = [] if isinstance(groups, Tensor | int) else [groups] if isinstance(groups, str) else groups
+    listed = [] if isinstance(groups, (Tensor, int)) else [groups] if isinstance(groups, str) else groups
     return {str(group) for group in listed if isinstance(group, str)}
 
 
 def group_ids(groups: Any, rows: int, device: torch.device, names: dict[str, str] | None = None) -> Tensor:
     """Return an integer for each row's group, which is a whole number or a string. Strings are added to `names`."""
-    groups = [groups] * rows if isinstance(groups, str | int) else groups
+    groups = [groups] * rows if isinstance(groups, (str, int)) else groups
     if _names_in(groups):
         named = {group: _NAMED + zlib.crc32(str(group).encode()) for group in groups}
         if names is not None:

@@ -34,6 +34,7 @@ def test_training_failures_collectives_metrics_and_a_plain_model_on_two_processe
     assert found["plain"] == pytest.approx(distributed_job.plain({}), rel=1e-3, abs=1e-3)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="older torch cannot shard on a CPU")
 def test_fsdp2_gives_the_flags_of_one_process():
     whole, shards = results("sharded", "ddp", 2)["sharded"].items()
     model = distributed_job.Sharded.load_from_checkpoint(whole[0])

@@ -274,7 +274,7 @@ def has_scorer(path):
 
 @pytest.mark.parametrize("options", [{"monitor": "badness"}, {"monitor": "badness", "save_top_k": -1}])
 def test_what_wandb_uploads_as_best_and_latest_has_its_scorer(options):
-    logger, by_alias = L.pytorch.loggers.WandbLogger(save_dir=".", log_model="all"), {}
+    logger, by_alias = L.pytorch.loggers.WandbLogger(save_dir=Path.cwd(), log_model="all"), {}
 
     def note(artifact, aliases):
         (entry,) = artifact.manifest.entries.values()

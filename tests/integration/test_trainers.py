@@ -3,7 +3,7 @@ import sys
 
 import pytest
 import torch
-from lightning.pytorch.callbacks import EarlyStopping, EMAWeightAveraging, StochasticWeightAveraging
+from lightning.pytorch.callbacks import EarlyStopping, StochasticWeightAveraging
 from lightning.pytorch.cli import LightningCLI
 from lightning.pytorch.tuner import Tuner
 
@@ -71,7 +71,7 @@ def test_torch_compile(what):
     [
         lambda: EarlyStopping("badness", patience=1),
         lambda: StochasticWeightAveraging(0.05, 2),
-        lambda: EMAWeightAveraging(decay=0.5),
+        lambda: ema(decay=0.5),
     ],
 )
 def test_callbacks_that_stop_training_or_swap_weights(callback):
@@ -82,8 +82,12 @@ def test_callbacks_that_stop_training_or_swap_weights(callback):
     assert scores_match_a_direct_fit(trainer_with(OODMonitorCallback()), Classifier(), ckpt_path=path)
 
 
+def ema(**arguments):
+    return pytest.importorskip("lightning.pytorch.callbacks.weight_averaging").EMAWeightAveraging(**arguments)
+
+
 def test_loading_the_raw_weights_of_an_ema_run_is_said():
-    trainer, model = trainer_with(OODMonitorCallback(), EMAWeightAveraging(decay=0.5)), Classifier()
+    trainer, model = trainer_with(OODMonitorCallback(), ema(decay=0.5)), Classifier()
     trainer.fit(model, blob_loader(200), blob_loader(100, 1))
     with pytest.warns(UserWarning, match="raw weights were loaded"):
         assert scores_match_a_direct_fit(trainer, model, ckpt_path="best")

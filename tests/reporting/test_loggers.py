@@ -47,7 +47,7 @@ class Minimal(Logger):
 def test_four_real_loggers_at_once():
     import wandb
 
-    loggers = [WandbLogger(save_dir=".", offline=True), TensorBoardLogger("board"), CSVLogger("csv"), Minimal()]
+    loggers = [WandbLogger(save_dir=Path.cwd(), offline=True), TensorBoardLogger("board"), CSVLogger("csv"), Minimal()]
     trainer, model, monitor = fitted(
         trainer_options={"logger": loggers}, ood_dataloaders={"far": blob_loader(30, shift=1)}
     )
