@@ -45,7 +45,7 @@ def pixel_taps(network: Network, axes: int) -> list[Tap]:
 
 def smoothing_radius(tap: Tap, size: list[int]) -> list[int]:
     """Return, in cells of a grid of this size, how far distances are averaged: an object covers several."""
-    parts = 32 if tap.name.endswith(PIXELS) else 10 if tap.name.endswith(ATTRIBUTION) and len(size) > 1 else 0
+    parts = 32 if tap.name.endswith(PIXELS) else 7 if tap.name.endswith(ATTRIBUTION) and len(size) > 1 else 0
     return [math.ceil(side / parts) for side in size] if parts else []
 
 
