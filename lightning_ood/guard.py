@@ -72,7 +72,7 @@ class OODGuard(nn.Module):
             self._extractor, stored.scorer, stored.conditions, functions, explains=stored.explains(explain)
         )
         self._extractor.attach(nudges=self._whole.reruns)
-        self._parts: dict[int, BatchScorer | None] = {}  # for calls that run only so many of the watched layers
+        self._parts: dict[tuple, BatchScorer | None] = {}  # for calls that run only so many of the watched layers
         self.eval()
 
     @classmethod
@@ -201,7 +201,8 @@ class OODGuard(nn.Module):
 
     def _part(self, taps: list[Tap]) -> BatchScorer | None:
         """Return the scorer of the layers that a call got to, as with an autoencoder's encoder or one of two views."""
-        key, stored = hash(tuple(tap.name for tap in taps)), self._stored
+        stored = self._stored
+        key = (stored.scorer.rows, *(tap.name for tap in taps))  # a new calibration needs new parts
         if key not in self._parts:
             scorer = None if self._whole.reruns else stored.scorer.restricted([tap.name for tap in taps])
             self._parts[key] = (

@@ -162,12 +162,13 @@ def _add_entry(plan: Plan, network: Network) -> None:
     entry = next((call for call in network.calls if call.module._parameters and not call.has_children), None)
     if entry and entry.input and entry.number == 0 and network.counts[entry.name] == 1:
         plan.entry = entry.name
+        scored = [(tap.module, tap.side, len(tap.shape)) for tap in plan.taps if tap.name != plan.attribution]
         plan.checks_input = (
             plan.mask is None
             and not network.trace.time_major_modules
             and len(entry.input.shape) > 1
             and entry.input.shape[0] == network.rows
-            and not any((tap.module, tap.side, len(tap.shape)) == (entry.name, "input", 2) for tap in plan.taps)
+            and (entry.name, "input", 2) not in scored
         )
     active = (call for call in network.calls if isinstance(call.module, _DROPOUTS) and 0 < call.module.p < 1)
     plan.dropouts = list(dict.fromkeys(call.name for call in active))

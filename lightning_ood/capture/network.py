@@ -160,7 +160,7 @@ def _network(
     network = Network(name, trace, _head(model, layers, validation), rows * abs(views), views, time_major)
     shapes = [(call, call.input.shape[0]) for call in early if call in network.calls and call.input]
     folded = [call for call, size in shapes if size > rows and size % rows == 0 and not _has_rows(trace, call, rows)]
-    if folded and views == 1 and sizes(trace.batch)[:1] == [rows]:
+    if folded and rows > 1 and views == 1 and sizes(trace.batch)[:1] == [rows]:
         network.parts = _stacked_views(model, trace, step, folded[-1], rows)
     covered = network.head.input.origins  # type: ignore[union-attr]
     network.others = [call for call in layers if call.input and call.input.origins.isdisjoint(covered) and covered]

@@ -10,14 +10,11 @@ from ..base.records import Storable
 from ..detectors.base import LAYOUT, LOGITS_LAYER
 from ..detectors.parts.centres import Centres
 
-_SLACK = 1e-4  # of the squared radius, added to a squared distance, which rounding could else take below 0
-
 _NARROW = 256  # layers that are together no wider are whitened by one product
 
 
 class CentreScores(Storable, record="centre_scores"):
-    """With z an embedding, w the same centred and whitened, and d the distance from w to the nearest centre, or
-    at least a hundredth of ‖w‖:
+    """With z an embedding, w the same centred and whitened, and d the distance from w to the nearest centre:
 
     | score | formula |
     | --- | --- |
@@ -36,7 +33,7 @@ class CentreScores(Storable, record="centre_scores"):
         """`logits` is "softmax", "sigmoid" or None."""
         super().__init__()
         self.names, self.layers = list(layers), nn.ModuleList(layers.values())
-        self.logits, self.slack = logits, _SLACK
+        self.logits = logits
         self.derive()
 
     def derive(self) -> None:
@@ -71,12 +68,12 @@ class CentreScores(Storable, record="centre_scores"):
             # From the squares of w, z and z − μ, side by side, to the four squared lengths.
             member = torch.eye(count, dtype=torch.float32).repeat_interleave(torch.tensor(widths), 0)
             scales = torch.tensor([layer.scale for layer in layers], dtype=torch.float32)
-            sums = torch.block_diag(torch.cat([(1 + self.slack) * member, member], 1), member, member)
+            sums = torch.block_diag(torch.cat([member, member], 1), member, member)
             from_closeness = -2 * torch.eye(len(ratios) - closeness[0], closeness[0], dtype=torch.float32)
             from_closeness[count:] = 0
         mean = torch.cat([layer.mean for layer in layers])
         self.cached_mean, self.cached_widths = mean, widths
-        self.cached_scales = (member @ scales).to(mean.device)
+        self.cached_scales = scales.repeat_interleave(torch.tensor(widths, device="cpu")).to(mean.device)
         self.cached_sums, self.cached_from_closeness = sums.to(mean.device), from_closeness.to(mean.device)
         self.cached_ratios, self.cached_floors = ratios.flatten(1).to(mean.device), floors.flatten().to(mean.device)
         self.cached_parts = [(layer, len(layer.points), layer.classes > 1) for layer in layers]
@@ -108,7 +105,8 @@ class CentreScores(Storable, record="centre_scores"):
         elif self.logits:
             cosines.append(features[LOGITS_LAYER].abs().mean(1))
         maxima, sides = torch.stack(nearest + cosines, 1), torch.cat([whitened, rows, centred], 1)
-        lengths = torch.addmm(sides.mul_(sides) @ self.cached_sums, maxima, self.cached_from_closeness).sqrt_()
+        squares = torch.addmm(sides.mul_(sides) @ self.cached_sums, maxima, self.cached_from_closeness)
+        lengths = squares.abs_().sqrt_()  # rounding can take a tiny one below 0
         ratios = torch.addmm(self.cached_floors, torch.cat([lengths, maxima], 1), self.cached_ratios)
         return torch.div(*ratios.split_with_sizes([len(self.cached_members)] * 2, 1))
 

@@ -72,6 +72,7 @@ class DetectorSet(Storable, record="detector_set"):
     def derive(self) -> None:
         self.cached_layers = [Layer(name, *shape) for name, shape in self.shapes.items()]
         self.cached_start = len(self.keys) - len(self.detectors)  # the first detector's column
+        self.cached_all_joint = set(self.layer_names[: self.cached_start]) == set(self.shapes)
         self.cached_reruns = [False] * self.cached_start + [
             bool(one.detector.needs & RERUNS) for one in self.assignments
         ]
@@ -117,7 +118,7 @@ class DetectorSet(Storable, record="detector_set"):
         observed, centres = [self._observe(column, features, model) for column in columns], self.centres
         with full_precision(features[self.layer_names[0]].device):
             joint = centres.forward(features) if centres else None
-            if joint is not None and not columns:
+            if joint is not None and not columns and self.cached_all_joint:
                 return Scores(joint, None, None, logits)
             found = [_score(self.detectors[column - start], z) for column, z in zip(columns, observed, strict=True)]
         flat, positions = [z for z in features.values() if z.ndim == 2], None

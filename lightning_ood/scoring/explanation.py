@@ -55,7 +55,7 @@ class Explainer(Storable, record="explainer"):
             return resized(found[:, None], signals[0].shape[2:])[:, 0] if signals else found, None
         found = found - found.mean(list(range(1, found.ndim)), keepdim=True)
         found = smoothed(smoothed(found, self.radius, True), self.radius, True).clamp_min(0)
-        for x in (x for x in inputs if x.ndim == z.ndim):
+        for x in (x if x.ndim == z.ndim else x[:, 0] for x in inputs if x.ndim in (z.ndim, z.ndim + 1)):  # or a clip
             size = x.shape[2:] if x.shape[1] <= x.shape[-1] else x.shape[1:-1]
             return resized(found[:, None], size)[:, 0], None
         return found, None

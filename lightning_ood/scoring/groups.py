@@ -45,8 +45,9 @@ class GroupCalibration(Storable, record="group_calibration"):
     def __init__(self, groups: Tensor, fused: Tensor, names: dict[str, str] | None) -> None:
         """`names` is None where the groups are the predicted classes."""
         super().__init__()
-        self.names, self.by_class = names or {}, names is None
         self.ids, places, self.counts = groups.unique(return_inverse=True, return_counts=True)
+        self.names = {number: name for number, name in (names or {}).items() if int(number) in self.ids}
+        self.by_class = names is None
         self.fused = fused.sort().values
         self.ends = self.counts.cumsum(0)
         # One ascending list for all groups: a score's rank among all, after the place of its group.

@@ -99,13 +99,18 @@ class Distribution:
             },
         }
 
+    def varying(self, within_classes: bool) -> Moments:
+        """Return the moments within the classes or overall, or fail if there is nothing to whiten."""
+        moments = self.classes if within_classes and self.has_classes else self.overall
+        if not moments.scatter.trace > 0:
+            where = "within their classes" if within_classes and self.has_classes else "at all"
+            raise FitError(f"its {moments.count} rows do not vary {where}. Fit on more rows or another layer")
+        return moments
+
     def whitening(self, within_classes: bool, shrinkage: float = 0.0) -> Whitening:
         """Return the whitening of the pooled within-class covariance, or of the overall one."""
         key = (within_classes and self.has_classes, shrinkage)
         if key not in self._whitenings:
-            moments = self.classes if key[0] else self.overall
-            if not moments.scatter.trace > 0:
-                where = "within their classes" if key[0] else "at all"
-                raise FitError(f"its {moments.count} rows do not vary {where}. Fit on more rows or another layer")
+            moments = self.varying(within_classes)
             self._whitenings[key] = whitening_of(moments.scatter, moments.count, shrinkage)
         return self._whitenings[key]

@@ -64,13 +64,13 @@ class Moments:
         self.count += other.count
         return corrections
 
-    def pooled(self) -> "Moments":
-        """Return the moments of the same rows as one class."""
+    def pooled(self, between: float = 1.0) -> "Moments":
+        """Return the moments of the same rows as one class, with this share of the scatter between the classes."""
         if len(self.labels) == 1 and not self.labels[0]:
             return self
         result = copy.copy(self)
         result.scatter = copy.deepcopy(self.scatter)
-        result.scatter.add((self.means - self.mean) * self.counts.sqrt()[:, None])
+        result.scatter.add((self.means - self.mean) * (between * self.counts).sqrt()[:, None])
         result.labels, result.counts, result.means = self.labels[:1] * 0, self.counts.sum()[None], self.mean[None]
         return result
 

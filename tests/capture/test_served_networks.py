@@ -237,8 +237,11 @@ def test_frames_that_are_folded_into_the_batch_are_watched(time_first):
     flags = predicted(trainer, model, loader(x), "is_ood")
     assert flags[::2].all()
     assert flags[1::2].float().mean() <= 0.2
-    guard = OODGuard.from_monitor(monitor, model)
-    torch.testing.assert_close(guard(x[:1])[1].score, guard(x)[1].score[:1], rtol=1e-3, atol=1e-3)
+    singly = OODGuard.fit(model.net, *(loader(*clips(60), batch_size=1) for _ in range(2)))
+    guard = OODGuard.fit(model.net, loader(*clips(200)), loader(*clips(100)), explain=True)
+    for one in (singly, guard):
+        torch.testing.assert_close(one(x[:1])[1].score, one(x)[1].score[:1], rtol=1e-3, atol=1e-3)
+    assert guard(x)[1].ood_attribution.shape == (40, 10, 10)
     assert guard(3 * clips(5, steps=7)[0])[1].is_ood.all()
 
 

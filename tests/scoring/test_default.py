@@ -25,12 +25,12 @@ def members(scorer, train, labels, queries):
     for name, layer in zip(("early", "last"), scorer._scorer.detectors.centres.layers, strict=True):
         x, z = train[name].double().numpy(), queries[name].double().numpy()
         mean, means = x.mean(0), np.stack([x[labels == label].mean(0) for label in range(3)])
-        covariance = np.cov((x - means[labels]).T, bias=True)
+        covariance = np.cov((x - means[labels]).T, bias=True) + 1e-4 * np.cov(means[labels].T, bias=True)
         inverse = np.linalg.inv(covariance + 1e-3 * covariance.diagonal().mean() * np.eye(len(mean)))
         whitening = layer.scale * layer.whitening(torch.eye(len(mean))).double().numpy()
         centres = np.concatenate([means, mean + layer.points[3:].double().numpy() @ np.linalg.inv(whitening)])
         radius, usual, of_means = (cdist(one, [mean], "mahalanobis", VI=inverse) for one in (z, x, means))
-        distance = np.hypot(cdist(z, centres, "mahalanobis", VI=inverse).min(1), 0.01 * radius[:, 0])
+        distance = cdist(z, centres, "mahalanobis", VI=inverse).min(1)
         floor = 0.05 * np.linalg.norm(x, axis=1).mean()
         found[f"{name}/distance"] = distance
         found[f"{name}/scaled_distance"] = distance / (np.linalg.norm(z, axis=1) + floor)
@@ -69,6 +69,45 @@ def test_the_members_and_their_fusion_equal_numpys(width):
     far = group({"early/distance": 1, "last/distance": 1}) - 1.25
     groups = [semantic, appearance, far, *(group({f"{name}/distance": 1}) - 2 for name in ("early", "last"))]
     np.testing.assert_allclose(result.score, logsumexp(2 * np.stack(groups), 0) / 2, atol=0.01)
+
+
+@pytest.mark.parametrize("gap", [1, 100, 3000])
+def test_classes_that_lie_far_apart_do_not_blunt_it(gap):
+    def draw(count):
+        z, labels = torch.randn(count, 8), torch.arange(count) % 10
+        z[:, 0] += gap * labels
+        return z, labels
+
+    scorer, (z, labels), queries = OODScorer(), draw(3000), draw(500)[0]
+    scorer.update({"z": z}, labels)
+    scorer.finalize()
+    scorer.calibrate({"z": draw(900)[0]})
+    queries[:, 3] += 7
+    assert scorer({"z": queries}).is_ood.float().mean() > 0.9
+
+
+def test_an_oversampled_row_does_not_become_a_centre():
+    scorer, rare = OODScorer(), 3 * torch.randn(30, 8)
+    scorer.update({"z": torch.cat([torch.randn(1500, 8), rare.repeat(10, 1)])})
+    scorer.finalize()
+    assert scorer.raw_scores({"z": rare})["z/distance"].min() > 0.3
+
+
+def test_a_scorer_that_is_loaded_under_autocast_gives_the_same_scores():
+    scorer, loaded, z = OODScorer(), OODScorer(), {"z": 1e5 * torch.randn(300, 8)}
+    scorer.update(z)
+    scorer.finalize()
+    with torch.autocast("cpu", torch.float16):
+        loaded.load_state_dict(scorer.state_dict())
+    assert torch.equal(loaded.raw_scores(z)["z/distance"], scorer.raw_scores(z)["z/distance"])
+
+
+@pytest.mark.parametrize("arguments", [{}, {"layers": "1"}, {"layers": "1", "explain": True}])
+def test_an_infinite_input_is_flagged_though_the_network_squashes_it(arguments):
+    net = nn.Sequential(nn.Linear(8, 16), nn.Tanh(), nn.Linear(16, 3))
+    guard, x = OODGuard.fit(net, loader(*blobs(200)), loader(*blobs(100, 1)), **arguments), blobs(4, 2)[0]
+    x[1, 2] = torch.inf
+    assert guard(x)[1].score.isinf().tolist() == [False, True, False, False]
 
 
 def test_logits_that_mean_nothing_lose_their_weight():
