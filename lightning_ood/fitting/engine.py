@@ -36,8 +36,8 @@ from .validation import Validated, calibrate_stored, cleanest, profile_of, valid
 MIN_FIT_ROWS, MAX_FIT_ROWS = 10_000, 60_000
 MIN_ROWS_TO_HALVE = 60
 # AUROCs at which training rows count as unlike the validation rows. Any two sources of real data differ a little.
-# A tagger is watched only at its head, where the rows that it has learned by heart stand out in any case.
-UNLIKE_IF_RANDOM, UNLIKE, UNLIKE_AT_HEAD = 0.6, 0.7, 0.97
+# Where no earlier layer is watched, as in a tagger, rows that were learned by heart stand out in any case.
+UNLIKE_IF_RANDOM, UNLIKE, UNLIKE_IN_ONE_LAYER = 0.6, 0.7, 0.97
 
 
 @dataclass
@@ -103,8 +103,9 @@ def fit_scorer(backend: Backend, settings: Settings, probe: Probe, data: FitData
         stored.notes = [_rows_note(stored.scorer.samples, sources, description)]
         validated = validate(backend, settings, stored, data.validation[0]) if data.validation else None
         auroc = ranks.share(unlikeness(trained, validated.profile)) if validated and not data.trusted else 0.5
-        limit = UNLIKE_AT_HEAD if all(layer.axes == 1 for layer in probe.layers) else UNLIKE
-        if validated is None or auroc < (UNLIKE_IF_RANDOM if random else limit):
+        if validated is None or auroc < (
+            UNLIKE_IF_RANDOM if random else UNLIKE_IN_ONE_LAYER if _watches_one_inner_layer(probe) else UNLIKE
+        ):
             break
         data.rejected.append(f"they are unlike the validation rows, as under augmentation (AUROC {auroc:.2f})")
     else:
@@ -132,6 +133,11 @@ def fit_scorer(backend: Backend, settings: Settings, probe: Probe, data: FitData
     ]
     stored.fingerprint.forget(written)
     return stored
+
+
+def _watches_one_inner_layer(probe: Probe) -> bool:
+    first, stages = probe.plan.taps[0], [layer for layer in probe.layers if layer.name != LOGITS_LAYER]
+    return len(stages) == 1 and (first.module, first.side) != (probe.plan.entry, "input")
 
 
 def _fingerprint(backend: Backend, probe: Probe) -> Fingerprint:

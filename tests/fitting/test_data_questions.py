@@ -54,10 +54,11 @@ def test_augmented_training_rows_do_not_hide_what_looks_like_the_augmentation(tr
     assert flagged(trainer, model, loader(noisy(blobs(300, 3)[0]))) > 0.9
 
 
-def test_a_word_that_only_validation_has_is_not_taken_for_augmentation():
+@pytest.mark.parametrize("layers", [None, "net.lstm"])
+def test_a_word_that_only_validation_has_is_not_taken_for_augmentation(layers):
     (known, tags), (ids, others) = tagged(400), tagged(400)
     ids = ids.clamp_max(18).where((torch.rand(ids.shape) > 0.25) | (ids == 0), 19)
-    monitor = fitted(Classifier(Tagger()), loader(known.clamp_max(18), tags), loader(ids, others))[2]
+    monitor = fitted(Classifier(Tagger()), loader(known.clamp_max(18), tags), loader(ids, others), layers=layers)[2]
     assert monitor.metrics["ood/fit/samples"] == 400
 
 
