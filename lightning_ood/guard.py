@@ -174,8 +174,7 @@ class OODGuard(nn.Module):
         with torch.no_grad():
             given = cloned(batch) if scorer.reruns else batch
             prediction, recording = self._extractor.record(partial(step, given), batch)
-            taps = recording.reached
-            if len(taps) < len(self._stored.plan.taps) and (part := self._part(taps)):
+            if recording.taken < len(self._stored.plan.taps) and (part := self._part(taps := recording.reached)):
                 return prediction, part.flag(step, batch, recording.embeddings(batch, taps), ood_groups)[0]
             return prediction, scorer.flag(step, batch, recording.embeddings(batch), ood_groups)[0]
 

@@ -38,7 +38,7 @@ def embeddings(task: Task, cache: Path, layers: dict[str, str] | None = None) ->
             ).items():
                 batches = [(*extractor.embed(task.module, inputs)[:2], targets) for inputs, targets in loader]
                 features, masks, labels = zip(*batches, strict=True)
-                tokens = masks[0] is not None
+                tokens = any(z.ndim == 3 for z in features[0].values())
                 join = _padded if tokens else torch.cat
                 features = {layer: join([batch[layer] for batch in features]) for layer in features[0]}
                 found[name] = (features, join(labels) if fit.plan.labels else None, _padded(masks) if tokens else None)

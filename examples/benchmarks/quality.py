@@ -60,6 +60,7 @@ def main() -> None:
                 "max_softmax": summed_up(task, theirs["MaxSoftmax"]),
             }
         results[name], alarms[name] = row, 100 * monitor.metrics["ood/false_alarm_rate"]
+        print(json.dumps([name, row, alarms[name]]), file=sys.stderr, flush=True)  # a full run takes long
 
     random_heads = [name for name, setup in TASKS.items() if setup.random_head]
     groups = {

@@ -63,6 +63,8 @@ def main_tensor(value: Any) -> Tensor | PackedSequence | None:
 
 def sizes(batch: Any, time_major: bool = False) -> list[int]:
     """Return each length in the batch that may be its number of samples, the likeliest first."""
+    if isinstance(batch, Tensor) and batch.ndim > 1:
+        return [batch.shape[int(time_major)]]
     found = [
         int(leaf.batch_sizes[0]) if isinstance(leaf, PackedSequence) else leaf.shape[int(time_major and leaf.ndim > 1)]
         for _, leaf in leaves(batch)

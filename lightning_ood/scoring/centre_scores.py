@@ -97,14 +97,14 @@ class CentreScores(Storable, record="centre_scores"):
         for (layer, points, angled), w in zip(self.cached_parts, parts, strict=True):
             products = torch.addmm(layer.cached_offsets, w, layer.cached_matrix)
             if angled:
-                cosines.append(products[:, points:].amax(1))
+                cosines.append(products[:, points:].amax(1, True))
                 products = products[:, :points]
-            nearest.append(products.amax(1))
+            nearest.append(products.amax(1, True))
         if self.logits == "softmax":
-            cosines.append(features[LOGITS_LAYER].amax(1) - features[LOGITS_LAYER].mean(1))
+            cosines.append(features[LOGITS_LAYER].amax(1, True) - features[LOGITS_LAYER].mean(1, True))
         elif self.logits:
-            cosines.append(features[LOGITS_LAYER].abs().mean(1))
-        maxima, sides = torch.stack(nearest + cosines, 1), torch.cat([whitened, rows, centred], 1)
+            cosines.append(features[LOGITS_LAYER].abs().mean(1, True))
+        maxima, sides = torch.cat(nearest + cosines, 1), torch.cat([whitened, rows, centred], 1)
         squares = torch.addmm(sides.mul_(sides) @ self.cached_sums, maxima, self.cached_from_closeness)
         lengths = squares.abs_().sqrt_()  # rounding can take a tiny one below 0
         ratios = torch.addmm(self.cached_floors, torch.cat([lengths, maxima], 1), self.cached_ratios)

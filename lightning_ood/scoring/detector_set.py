@@ -31,6 +31,7 @@ class Scores(NamedTuple):
 
 
 def check_features(features: Mapping[str, Tensor], layers: Sequence[Layer]) -> None:
+    rows = None
     for name, width, axes, *_ in layers:
         if name not in features:
             names = [layer.name for layer in layers]
@@ -41,7 +42,8 @@ def check_features(features: Mapping[str, Tensor], layers: Sequence[Layer]) -> N
                 f"Layer {name!r} has shape {tuple(shape)} where the scorer has (n, {'positions, ' * axes}{width}). Use "
                 "the model and the input size that it was fitted on, or a pooling whose width does not depend on them."
             )
-        if shape[0] != features[layers[0].name].shape[0]:
+        rows = shape[0] if rows is None else rows
+        if shape[0] != rows:
             counts = [len(features[layer.name]) for layer in layers]
             raise ValueError(f"The layers differ in their number of rows: {counts}.")
 
