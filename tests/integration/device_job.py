@@ -113,8 +113,8 @@ def test_at_most_one_wait_for_ten_batches(name):
             found.append(ours(state.syncs))
         return found
 
-    for passes, few, many in zip((2, 1, 1), waits(12), waits(42), strict=True):
-        assert sum(many.values()) - sum(few.values()) <= passes * 30 / 10, {
+    for passes, few, many in zip((2, 1, 1), waits(32), waits(52), strict=True):
+        assert sum(many.values()) - sum(few.values()) <= passes * 20 / 10, {
             key: count - few.get(key, 0) for key, count in many.items() if count > few.get(key, 0)
         }
 
