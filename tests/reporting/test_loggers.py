@@ -54,6 +54,7 @@ def test_four_real_loggers_at_once():
     trainer.test(model, blob_loader(50, 2))
     trainer.predict(model, blob_loader(50, 2))
     wandb.finish()
+    wandb.teardown()  # only then is its file complete
 
     history = wandb_history("wandb")
     events = EventAccumulator(loggers[1].log_dir).Reload()
